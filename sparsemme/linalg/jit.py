@@ -55,6 +55,34 @@ def _at(_: Any, array: Any, offset: Any) -> Any:
 at: Callable[[Any, Any], Any] = intrinsic(_at)
 
 
+def _prefetch(_: Any, pointer: Any) -> Any:
+    """Start fetching a place from memory without waiting for it. Any address is harmless."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        word, place = ir.IntType(32), builder.bitcast(values[0], cgutils.voidptr_t)
+        prototype = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
+        builder.call(function, [place, word(0), word(3), word(1)])
+        return context.get_dummy_value()
+
+    return types.void(pointer), lower
+
+
+prefetch: Callable[[Any], None] = intrinsic(_prefetch)
+
+
+def _word_at(_: Any, pointer: Any) -> Any:
+    """The eight bytes at a pointer, however it is aligned."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(builder.bitcast(values[0], ir.IntType(64).as_pointer()), align=1)
+
+    return types.uint64(pointer), lower
+
+
+word_at: Callable[[Any], Any] = intrinsic(_word_at)
+
+
 def _add_scaled(_: Any, target: Any, factor: Any, source: Any, lanes: Any) -> Any:
     """target += factor * source over len(lanes) doubles, as one vector operation.
 

@@ -10,9 +10,9 @@ import pandas as pd
 from sparsemme.arrays import Flags, Ints
 from sparsemme.errors import InputError
 from sparsemme.linalg.graph import inverse_permutation
-from sparsemme.linalg.machine import in_parallel
 from sparsemme.relationships import descent
 from sparsemme.relationships.labels import as_labels, categories, means_unknown, whole
+from sparsemme.relationships.numbering import factorize
 from sparsemme.relationships.pedigree import Pedigree
 
 
@@ -104,13 +104,16 @@ def check(
 
 def _coded(columns: list[pd.Series]) -> tuple[pd.Index, Ints]:
     """The distinct ids of all three columns, and each column's codes into them."""
-    factors = in_parallel(categories, columns, len(columns[0]))
-    levels = [whole(factor.levels) for factor in factors]
-    merged, labels = levels[0].append(levels[1:]).factorize()
-    ends = np.cumsum([0, *map(len, levels)])
-    return labels, np.array(
-        [f.recode(merged[ends[i] : ends[i + 1]]) for i, f in enumerate(factors)]
-    )
+    texts = [whole(_as_text(column)) for column in columns]
+    codes, labels = factorize(texts[0].append(texts[1:]).array, len(texts[0]))
+    return pd.Index(labels), codes.reshape(3, -1)
+
+
+def _as_text(column: pd.Series) -> pd.Index:
+    if column.dtype == "str":
+        return pd.Index(column.array)
+    factor = categories(column)
+    return pd.Index(pd.api.extensions.take(factor.levels.array, factor.codes, allow_fill=True))
 
 
 def _not_animals(

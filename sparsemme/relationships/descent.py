@@ -5,17 +5,21 @@ A = T D T', where T = (I - P)^-1 and row i of P has the share that i takes from 
 
 from __future__ import annotations
 
+from itertools import pairwise
 from queue import SimpleQueue
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
 
 from sparsemme.arrays import Floats, Ints, Sparse
 from sparsemme.linalg.graph import group_by
-from sparsemme.linalg.jit import at, kernel
+from sparsemme.linalg.jit import add_scaled, at, helper, kernel, prefetch
 from sparsemme.linalg.machine import in_parallel, spans, thread_count
 
 LANES = 16  # sires whose columns of A are computed together, over their joint ancestry
+EVERY_LANE = (0,) * LANES
+AHEAD = 12  # steps between asking for a place in memory and using it
 
 
 @kernel
@@ -72,22 +76,26 @@ def pass_up(parents: Ints, shares: tuple[float, float], x: Floats) -> None:
 
 def inverse(parents: Ints, shares: tuple[float, float], variance: Floats) -> Sparse:
     """Henderson's rules: each animal adds v v' / d, with v 1 at itself and -share at a parent."""
-    size, known = len(parents), parents >= 0
-    others = 1 + known[:, ::-1]
-    counts = (
-        1
-        + known[:, 0]
-        + known[:, 1]
-        + np.bincount(parents[known], others[known], size).astype(np.int64)
-    )
-    start = np.concatenate([[0], counts.cumsum()])
-    columns, values = np.empty(start[-1], np.int32), np.zeros(start[-1])
-    _henderson(parents, shares, variance, start, start[:-1].copy(), columns, values)
-    matrix = scipy.sparse.csr_array(
-        (values, columns, start.astype(np.int32 if start[-1] < 2**31 else np.int64)), (size, size)
-    )
+    size = len(parents)
+    start = np.zeros(size + 2, np.int32 if 7 * size < 2**31 else np.int64)
+    _count_entries(parents, start[2:])
+    start.cumsum(out=start)
+    columns, values = np.empty(start[-1], np.int32), np.empty(start[-1])
+    _henderson(parents, shares, variance, start[1:], columns, values)
+    matrix = scipy.sparse.csr_array((values, columns, start[:-1]), (size, size))
     matrix.sum_duplicates()
     return matrix
+
+
+@kernel
+def _count_entries(parents: Ints, counts: Ints) -> None:
+    for i in range(len(parents)):
+        counts[i] += 1
+        for side in range(2):
+            prefetch(at(counts, parents[min(i + 2 * AHEAD, len(parents) - 1), side]))
+            if parents[i, side] >= 0:
+                counts[i] += 1
+                counts[parents[i, side]] += 1 + (parents[i, 1 - side] >= 0)
 
 
 @kernel
@@ -95,30 +103,43 @@ def _henderson(
     parents: Ints,
     shares: tuple[float, float],
     variance: Floats,
-    start: Ints,
     used: Ints,
     columns: Ints,
     values: Floats,
 ) -> None:
-    """Each row has its diagonal first. Parents come first, so theirs are already there."""
+    """Youngest first. A row's last entry so far carries its diagonal, and moves on as it grows."""
     for i in range(len(parents)):
-        columns[used[i]], values[used[i]] = i, 1.0 / variance[i]
-        used[i] += 1
+        values[used[i]] = 0.0
+    for i in range(len(parents) - 1, -1, -1):
+        diagonal = values[used[i]] + 1.0 / variance[i]
         for side in range(2):
-            parent, mate, weight = (
-                parents[i, side],
-                parents[i, 1 - side],
-                shares[side] / variance[i],
-            )
+            prefetch(at(used, parents[max(i - 2 * AHEAD, 0), side]))
+            soon = used[parents[max(i - AHEAD, 0), side]]
+            prefetch(at(columns, soon))
+            prefetch(at(values, soon))
+            parent, mate = parents[i, side], parents[i, 1 - side]
             if parent >= 0:
-                values[start[parent]] += shares[side] * weight
+                weight, e = shares[side] / variance[i], used[parent]
+                theirs = values[e] + shares[side] * weight
                 columns[used[i]], values[used[i]] = parent, -weight
-                columns[used[parent]], values[used[parent]] = i, -weight
-                used[i] += 1
-                used[parent] += 1
+                columns[e], values[e] = i, -weight
                 if mate >= 0:
-                    columns[used[parent]], values[used[parent]] = mate, shares[1 - side] * weight
-                    used[parent] += 1
+                    e += 1
+                    columns[e], values[e] = mate, shares[1 - side] * weight
+                values[e + 1], used[parent] = theirs, e + 1
+                used[i] += 1
+        columns[used[i]], values[used[i]] = i, diagonal
+        used[i] += 1
+
+
+class Workspace(NamedTuple):
+    """One thread's ancestry, numbered from 1. Pages are touched only as far as it reaches."""
+
+    local: Ints  # for an unknown parent, then by animal: its number, or 0
+    found: Ints  # by number: the animal, its generation and its parents' numbers
+    order: Ints  # the numbers, with parents first
+    tally: Ints  # by generation
+    x: Floats  # by number and lane
 
 
 def inbreeding(parents: Ints, shares: tuple[float, float], generation: Ints) -> Floats:
@@ -128,99 +149,130 @@ def inbreeding(parents: Ints, shares: tuple[float, float], generation: Ints) -> 
     generation are independent. Whichever sex has fewer parents plays the sire.
     """
     size = len(parents)
-    both = np.flatnonzero((parents[:, 0] >= 0) & (parents[:, 1] >= 0)).astype(np.int32)
-    used = [np.bincount(parents[both, side], minlength=size) > 0 for side in range(2)]
+    used = np.zeros((2, size + 1), bool)
+    used[0, parents[:, 0]] = used[1, parents[:, 1]] = True
     side = int(used[1].sum() < used[0].sum())
-    start, members = group_by(parents[both, side], size)
-    families, sires = (
-        (start, both[members], parents[both[members], 1 - side]),
-        np.flatnonzero(used[side]),
-    )
+    both = np.flatnonzero((parents[:, 0] >= 0) & (parents[:, 1] >= 0)).astype(np.int32)
+    sires = np.flatnonzero(used[side, :-1]).astype(np.int32)
     first, order = group_by(generation[sires], generation.max(initial=0) + 1)
-    coefficient, workspaces = np.zeros(size), SimpleQueue[tuple[Ints, Ints, Floats]]()
-    for _ in range(thread_count()):  # pages are touched only as far as an ancestry reaches
+    rank = np.empty(size, np.int32)
+    rank[sires[order]] = np.arange(len(sires))
+    start, members = group_by(rank.take(parents[:, side].take(both)), len(sires))
+    young = both.take(members)
+    families = sires[order], start, young, parents.take(young, axis=0)[:, 1 - side].copy()
+    coefficient, workspaces = np.zeros(size), SimpleQueue[Workspace]()
+    for _ in range(thread_count()):
+        shapes = (size + 1, (size + 2, 4), size + 1, len(first))
         workspaces.put(
-            (
-                np.zeros(size, np.int32),
-                np.zeros((size + 1, 4), np.int32),
-                np.zeros((size + 1, LANES)),
-            )
+            Workspace(*(np.zeros(s, np.int32) for s in shapes), np.zeros((size + 1, LANES)))
         )
 
-    def run(batch: Ints) -> None:
-        workspace = workspaces.get()
-        _inbreed(parents, shares, families, batch, coefficient, *workspace)
-        workspaces.put(workspace)
+    def run(span: tuple[int, int]) -> None:
+        own = workspaces.get()
+        _inbreed(parents, shares, generation, families, coefficient, own, *span)
+        workspaces.put(own)
 
-    for level in range(len(first) - 1):
-        mine = sires[order[first[level] : first[level + 1]]]
-        pieces = spans(len(mine), min(1 + len(mine) // LANES, 8 * thread_count()))
-        in_parallel(run, [mine[low:high] for low, high in pieces], len(mine) * level * 200)
+    for level, (low, high) in enumerate(pairwise(first)):
+        pieces = spans(high - low, min(1 + (high - low) // LANES, 8 * thread_count()))
+        work = (high - low) * level * 200 + 10 * (start[high] - start[low])
+        in_parallel(run, [(low + a, low + b) for a, b in pieces], work)
     return coefficient
+
+
+@helper
+def _number(animal: int, local: Any, found: Any, count: int) -> int:
+    """Give an animal the next number, unless it has one or is unknown. Returns the last number.
+
+    It has no branch, since none could be predicted.
+    """
+    new = (local[animal] == 0) & (animal >= 0)
+    found[4 * count + 4] = animal
+    local[animal] += new * (count + 1)
+    return int(count + new)
+
+
+@helper
+def _add_ancestry(
+    seeds: Ints, parents: Ints, generation: Ints, work: Workspace, before: int
+) -> int:
+    """Number some animals and their ancestors, and add them to the order by generation.
+
+    The search is breadth first, so that memory is asked for long before it is needed.
+    """
+    local, found, tally = at(work.local, 1), at(work.found, 0), at(work.tally, 0)
+    above, level_of, count, last = at(parents, 0), at(generation, 0), before, 0
+    for e in range(len(seeds)):
+        prefetch(at(local, seeds[min(e + AHEAD, len(seeds) - 1)]))
+        count = _number(seeds[e], local, found, count)
+    k = before
+    while k < count:
+        k += 1
+        row, soon = at(found, 4 * k), found[4 * min(k + AHEAD, count)]
+        later = found[4 * min(k + 2 * AHEAD, count)]
+        prefetch(at(above, 2 * later))
+        prefetch(at(level_of, later))
+        for side in range(2):
+            prefetch(at(local, above[2 * soon + side]))
+            parent = above[2 * row[0] + side]
+            count = _number(parent, local, found, count)
+            row[2 + side] = local[parent]
+        row[1], last = level_of[row[0]], max(last, level_of[row[0]])
+        tally[row[1]] += 1
+    place = before + 1
+    for level in range(last + 1):
+        tally[level], place = place, place + tally[level]
+    for k in range(before + 1, count + 1):
+        at(work.order, 0)[tally[found[4 * k + 1]]] = k
+        tally[found[4 * k + 1]] += 1
+    for level in range(last + 1):
+        tally[level] = 0
+    return count
 
 
 @kernel
 def _inbreed(
     parents: Ints,
     shares: tuple[float, float],
-    families: tuple[Ints, Ints, Ints],
-    sires: Ints,
+    generation: Ints,
+    families: tuple[Ints, Ints, Ints, Ints],
     coefficient: Floats,
-    local: Ints,
-    work: Ints,
-    x: Floats,
+    work: Workspace,
+    begin: int,
+    end: int,
 ) -> None:
-    """Rows of `work` renumber the ancestry from 1, parents first: animal, parents, and a stack."""
-    start, young, mates = families
-    for low in range(0, len(sires), LANES):
-        lanes, count, of_sires = min(LANES, len(sires) - low), 0, 0
-        for job in range(2 * lanes):  # the sires' ancestors, then those of their mates
-            sire = sires[low + job % lanes]
-            for e in range(start[sire], start[sire + 1] if job >= lanes else start[sire] + 1):
-                work[0, 3] = mates[e] if job >= lanes else sire
-                depth = int(local[work[0, 3]] == 0)
-                while depth:
-                    i = work[depth - 1, 3]
-                    one, two = parents[i, 0], parents[i, 1]
-                    first, second = local[one] if one >= 0 else 0, local[two] if two >= 0 else 0
-                    if (one >= 0 and first == 0) or (two >= 0 and second == 0):
-                        work[depth, 3] = one if one >= 0 and first == 0 else two
-                        depth += 1
-                    else:
-                        count, depth = count + 1, depth - 1
-                        local[i], work[count, 0], work[count, 1], work[count, 2] = (
-                            count,
-                            i,
-                            first,
-                            second,
-                        )
-            of_sires = count if job < lanes else of_sires
+    """x = T D T' e for the sires begin..end. T' e is zero outside the sires' own ancestry."""
+    sires, start, young, mates = families
+    local, found, order, x = at(work.local, 1), work.found, work.order, work.x
+    for low in range(begin, end, LANES):
+        high = min(low + LANES, end)
+        of_sires = _add_ancestry(sires[low:high], parents, generation, work, 0)
+        theirs = mates[start[low] : start[high]]
+        count = _add_ancestry(theirs, parents, generation, work, of_sires)
         flat = at(x, 0)
         for c in range((of_sires + 1) * LANES):
             flat[c] = 0.0
-        for lane in range(lanes):
+        for lane in range(high - low):
             x[local[sires[low + lane]], lane] = 1.0
-        for k in range(of_sires, 0, -1):
-            own, variance = at(x, k * LANES), 1.0
+        for step in range(of_sires, 0, -1):
+            k, variance = order[step], 1.0
+            own = at(x, k * LANES)
             for side in range(2):
-                if work[k, 1 + side]:
-                    above = at(x, work[k, 1 + side] * LANES)
-                    variance -= shares[side] ** 2 * (1.0 + coefficient[parents[work[k, 0], side]])
-                    for lane in range(LANES):
-                        above[lane] += shares[side] * own[lane]
+                parent = found[k, 2 + side]
+                if parent:
+                    variance -= shares[side] ** 2 * (1.0 + coefficient[found[parent, 0]])
+                    add_scaled(at(x, parent * LANES), shares[side], own, EVERY_LANE)
             for lane in range(LANES):
                 own[lane] *= variance
-        for k in range(1, count + 1):
-            own, left, right = (
-                at(x, k * LANES),
-                at(x, work[k, 1] * LANES),
-                at(x, work[k, 2] * LANES),
-            )
-            for lane in range(LANES):
-                inherited = shares[0] * left[lane] + shares[1] * right[lane]
-                own[lane] = inherited + own[lane] if k <= of_sires else inherited
-        for lane in range(lanes):
-            for e in range(start[sires[low + lane]], start[sires[low + lane] + 1]):
+        for step in range(1, count + 1):
+            k = order[step]
+            own = at(x, k * LANES)
+            if k > of_sires:
+                for lane in range(LANES):
+                    own[lane] = 0.0
+            add_scaled(own, shares[0], at(x, found[k, 2] * LANES), EVERY_LANE)
+            add_scaled(own, shares[1], at(x, found[k, 3] * LANES), EVERY_LANE)
+        for lane in range(high - low):
+            for e in range(start[low + lane], start[low + lane + 1]):
                 coefficient[young[e]] = 2.0 * shares[0] * shares[1] * x[local[mates[e]], lane]
         for k in range(1, count + 1):
-            local[work[k, 0]] = 0
+            local[found[k, 0]] = 0

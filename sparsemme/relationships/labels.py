@@ -10,6 +10,7 @@ import pandas as pd
 
 from sparsemme.arrays import Flags, Ints
 from sparsemme.errors import InputError
+from sparsemme.relationships.numbering import factorize
 
 UNKNOWN = [
     "",
@@ -65,9 +66,9 @@ def as_labels(values: Any) -> pd.Index:
 
 def whole(labels: pd.Index) -> pd.Index:
     """Ids that were all saved as floats, such as "12.0", as the whole numbers they are."""
-    if labels[:3].str.endswith(".0").any():
-        floats = np.asarray(labels.str.fullmatch(r"-?\d{1,15}\.0"), bool)
-        if (floats | means_unknown(labels)).all():
+    if (given := labels.dropna())[:3].str.endswith(".0").any():
+        floats = np.asarray(given.str.fullmatch(r"-?\d{1,15}\.0"), bool)
+        if (floats | means_unknown(given)).all():
             return labels.str.removesuffix(".0")
     return labels
 
@@ -78,7 +79,7 @@ def means_unknown(labels: pd.Index) -> Flags:
 
 def positions(labels: pd.Index, among: pd.Index) -> Ints:
     """Where each label is among distinct labels, or -1."""
-    codes = among.append(labels).factorize()[0][len(among) :]
+    codes = factorize(among.append(labels).array, len(among))[0][len(among) :]
     if len(codes) and codes.min() >= len(among) and (digits := whole(labels)) is not labels:
         return positions(digits, among)
     return np.where(codes < len(among), codes, -1).astype(np.int32)
@@ -134,13 +135,13 @@ def categories(column: Any) -> Categories:
         codes, distinct, declared = values.codes, values.categories, True
     else:
         declared = values.dtype.kind in "biufMm"
-        codes, found = pd.factorize(values, sort=declared)
+        codes, found = pd.factorize(values, sort=True) if declared else factorize(values)
         distinct = pd.Index(found, tupleize_cols=False)
     levels = as_labels(distinct)
     if distinct.inferred_type not in ("string", "integer"):  # 7 and "7" may both have been there
         merged, levels = levels.factorize()
         codes = np.append(merged, -1)[codes]
-    return Categories(codes.astype(np.int32), levels, declared, declared)
+    return Categories(codes.astype(np.int32, copy=False), levels, declared, declared)
 
 
 def in_numerical_order(factor: Categories) -> Categories:
