@@ -10,11 +10,12 @@ from sparsemme.arrays import Floats, Ints
 from sparsemme.equations.columns import Columns
 from sparsemme.equations.system import Design
 from sparsemme.linalg.graph import inverse_permutation
-from sparsemme.linalg.jit import add_scaled, at, kernel
+from sparsemme.linalg.jit import add_scaled, at, kernel, prefetch
 from sparsemme.linalg.machine import WORTH_A_THREAD, in_parallel, spans, thread_count
 from sparsemme.linalg.team import Team
 
 RUN = 256  # rows that are multiplied, weighted and scattered while they are in the cache
+AHEAD = 48  # entries between asking for a place in memory and using it
 
 
 class Rows(NamedTuple):
@@ -179,12 +180,18 @@ def add_rows(
 ) -> None:
     """out += A x for compressed rows of A. x has len(lanes) columns for each coefficient."""
     start, column, values, width = at(rows[0], 0), at(rows[1], 0), at(rows[2], 0), x.shape[1]
+    last = len(rows[1]) - 1
     for i in range(len(rows[0]) - 1):
         for c in range(0, width, len(lanes)):
-            result, e = at(out, i * width + c), start[i]
+            result, given, total, e = at(out, i * width + c), at(x, c), 0.0, start[i]
             while e < start[i + 1]:
-                add_scaled(result, values[e], at(x, column[e] * width + c), lanes)
+                prefetch(at(given, column[min(e + AHEAD, last)] * width))
+                if len(lanes) == 1:  # one sum can stay in a register
+                    total += values[e] * given[column[e] * width]
+                else:
+                    add_scaled(result, values[e], at(given, column[e] * width), lanes)
                 e += 1
+            result[0] += total
 
 
 @kernel
