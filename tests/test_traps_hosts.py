@@ -62,6 +62,32 @@ def test_small_fits_use_one_blas_thread_and_give_the_setting_back():
         assert blas_threads() == {2}
 
 
+def test_fits_in_worker_threads_use_one_blas_thread():
+    seen = set()
+    with threadpoolctl.threadpool_limits(2, "blas"), ThreadPoolExecutor(2) as pool:
+        list(pool.map(fit_calling, [lambda _: seen.update(blas_threads())] * 4))
+    assert seen == {1}
+
+
+def test_the_blas_setting_comes_back_when_the_first_fit_to_start_is_not_the_last_to_end():
+    started, ended, futures = threading.Event(), threading.Event(), []
+
+    def outlast(_):
+        started.set()
+        assert ended.wait(PATIENCE)
+
+    def start_another(_):
+        if not futures:
+            futures.append(pool.submit(fit_calling, outlast))
+            assert started.wait(PATIENCE)
+
+    with threadpoolctl.threadpool_limits(2, "blas"), ThreadPoolExecutor(1) as pool:
+        fit_calling(start_another)
+        ended.set()
+        assert futures[0].result().converged
+        assert blas_threads() == {2}
+
+
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity masks")
 @pytest.mark.parametrize("limit", ["mask", "setting"])
 def test_one_allowed_core_means_one_thread_at_a_time(limit, monkeypatch):
@@ -182,6 +208,26 @@ def test_a_fork_while_another_thread_is_fitting(data, pause):
     wanted = task()
     pause(task)
     assert in_a_fork(task) == pytest.approx(wanted, abs=1e-9)
+
+
+@posix
+@forks
+def test_a_fork_while_another_thread_is_using_the_same_fit(data, pause):
+    fit = mme.fit("y ~ x + (x | g)", data)
+    wanted = fit.predict(data, se=True)
+    pause(lambda: fit.bootstrap(1))
+    assert_allclose(in_a_fork(lambda: fit.predict(data, se=True), patience=10), wanted)
+
+
+@posix
+@forks
+def test_a_fork_while_another_thread_is_summarising_another_fit(data, pause):
+    def task():
+        return str(mme.fit("y ~ x + (x | g)", data))
+
+    wanted, other = task(), mme.fit("y ~ z + (1 | h)", data)
+    pause(other.summary)
+    assert in_a_fork(task, patience=10) == wanted
 
 
 def listing(folder):

@@ -35,6 +35,18 @@ def test_gaps_drop_the_same_rows_however_the_inputs_are_given(form, data):
     assert str(fit).count("1 where") == 4
 
 
+def test_solve_drops_a_row_with_a_gap_in_any_input(data):
+    data = with_gaps(data)
+    x, z = np.c_[np.ones(30), data.x], oracle.indicators(data.g.fillna("g00"))
+    z[data.g.isna()] = np.nan
+    found, seen = mme.solve(data.y, x, z, 2.0, 1 / data.w), data.notna().all(axis=1).to_numpy()
+    y, x, z = data.y[seen], x[seen], z[seen]
+    dense = oracle.gaussian(y, x, 2 * z @ z.T + np.diag(1 / data.w[seen]))
+    assert_allclose(found.fixed, dense.beta, rtol=1e-9)
+    assert_allclose(found.random, 2 * z.T @ dense.p @ y, atol=1e-9)
+    assert found.dropped == 4
+
+
 def test_gaps_in_training_never_reach_new_rows(data):
     fit, new = mme.fit("y ~ x + (1 | g)", with_gaps(data)), data.head(10).drop(columns="y")
     beta, u = fit.fixed_effects().estimate, fit.random_effects().iloc[:, 0]

@@ -4,6 +4,7 @@ import sys
 from collections import Counter
 
 import numpy as np
+import oracle
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
@@ -135,6 +136,24 @@ def test_predicted_means_never_touch_the_factor(work):
         table = fit.predict(new.head(2000), se=True)
     assert not work["__init__"] and work["factorise"] <= 1 and work["half_solve"] < 20
     assert_allclose(table.estimate, means.head(2000))
+
+
+def test_prediction_errors_in_batches_share_one_factor(work):
+    data = crossed(3000, a=300, b=300)
+    held = {"a": 1.0, "b": 2.0, "Residual": 0.5}
+    fit = mme.fit("y ~ (1 | a) + (1 | b)", data, variances=held)
+    new = data.head(200).assign(b=data.b.tail(200).to_numpy())
+    work.clear()
+    found = pd.concat([fit.predict(new[i : i + 40], se=True).se for i in range(0, 200, 40)])
+    levels = {name: sorted(set(data[name].astype(str))) for name in "ab"}
+    w, rows = (
+        np.column_stack([np.ones(len(d)), *(oracle.indicators(d[n], levels[n]) for n in "ab")])
+        for d in (data, new)
+    )
+    prior = np.repeat([0, 1 / held["a"], 1 / held["b"]], [1, *map(len, levels.values())])
+    errors = np.linalg.inv(w.T @ w / held["Residual"] + np.diag(prior))
+    assert_allclose(found**2, np.diag(rows @ errors @ rows.T), rtol=1e-8)
+    assert work["factorise"] <= 1 and work["invert"] <= 1
 
 
 def test_two_million_rows_are_certified_by_the_same_rule():
