@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from test_engine import check_derivatives
 
 import sparsemme as mme
+from sparsemme.relationships.numbering import factorize
 
 
 def table(*rows, columns=("animal", "sire", "dam")):
@@ -220,3 +221,16 @@ def test_random_regression_along_its_trajectory():
     )
     with pytest.raises(ValueError, match="give its values"):
         fit.heritability()
+
+
+@pytest.mark.parametrize("expected", [0, 10, 100_000])
+def test_numbering_many_ids_agrees_with_pandas(expected):
+    rng = np.random.default_rng(0)
+    stems = np.array(["", "a", "é", "HOL840003", "HOLUSAM0000123456789", "牛" * 9], object)
+    ids = stems[rng.integers(6, size=60_000)] + rng.integers(9000, size=60_000).astype(str)
+    ids[::97], ids[1::89] = None, ""
+    pieces = [pd.Series(own, dtype="string[pyarrow]")[3:] for own in np.split(ids, [5, 25_000])]
+    values = pd.concat(pieces).array
+    (codes, distinct), wanted = factorize(values, expected), pd.factorize(values)
+    assert codes.tolist() == wanted[0].tolist()
+    assert list(distinct) == list(wanted[1])

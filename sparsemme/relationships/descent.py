@@ -163,9 +163,8 @@ def inbreeding(parents: Ints, shares: tuple[float, float], generation: Ints) -> 
     coefficient, workspaces = np.zeros(size), SimpleQueue[Workspace]()
     for _ in range(thread_count()):
         shapes = (size + 1, (size + 2, 4), size + 1, len(first))
-        workspaces.put(
-            Workspace(*(np.zeros(s, np.int32) for s in shapes), np.zeros((size + 1, LANES)))
-        )
+        integers = [np.zeros(shape, np.int32) for shape in shapes]
+        workspaces.put(Workspace._make([*integers, np.zeros((size + 1, LANES))]))
 
     def run(span: tuple[int, int]) -> None:
         own = workspaces.get()

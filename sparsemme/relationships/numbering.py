@@ -111,7 +111,7 @@ def _number(
                     added += 1
                     slot[0], slot[1] = key, check << U(32) | U(count + added)
                 if slot[0] == key and slot[1] >> U(32) == check:
-                    code = np.int64(slot[1] & U(0xFFFFFFFF)) - 1
+                    code = int(np.int64(slot[1] & U(0xFFFFFFFF))) - 1
                 place = (place + 1) & (size - 1)
             codes[row + low + i] = code
     return added
