@@ -120,6 +120,57 @@ def test_compare(data):
         mme.compare(small, mme.fit("y ~ x + (x | g)", data[1:]))
 
 
+def nesting_cases():
+    us, cs, ar1 = (f"{name}(time | subject)" for name in ("us", "cs", "ar1"))
+    yield from [
+        (True, ("(1 | subject)", None), ("(1 | arm/subject)", None)),
+        (True, ("(time | subject)", None), ("1", us)),
+        (True, ("1", None), ("1", "car1(time | subject)")),
+        (True, ("1", ar1), ("1", "car1(time | subject, scale=arm)")),
+        (True, ("1", ar1), ("1", "toeph(time | subject)")),
+        (True, ("1", "diag(arm)"), ("1", "cs(time | subject, by=arm)")),
+        (True, ("1", ar1), ("(1 | rater)", "ar1h(time | subject)")),
+        (True, ("(1 | rater)", None), ("(1 | rater) + ar1(0 + factor(time) | subject)", None)),
+        (True, ("offset(w) + (1 | subject)", None), ("w + (1 | subject)", None)),
+        (False, ("offset(w) + (1 | subject)", None), ("arm + (1 | subject)", None)),
+        (False, ("1", "diag(arm)"), ("1", "diag(time)")),
+        (False, ("1", "diag(arm)"), ("1", "toep(time | subject)")),
+        (False, ("1", "cs(1 | rater)"), ("1", us)),
+        (False, ("1", "ar1(time | subject, by=arm)"), ("1", us)),
+        (False, ("1", cs), ("1", "ar1h(time | subject)")),
+        (False, ("(1 | subject)", None), ("(0 + time | subject) + (1 | rater)", None)),
+    ]
+
+
+@pytest.mark.parametrize(("nested", "small", "large"), list(nesting_cases()))
+def test_only_nested_fits_are_tested(nested, small, large):
+    data = visits().round({"y": 0})  # ties, which a shuffle must not confuse
+    tables = data, data.sample(frac=1, random_state=0).reset_index(drop=True)
+    weights = None if "time" in small[0] else "w"  # they would scale a residual, but not a term
+    fits = [
+        mme.fit(f"y ~ time + {terms}", table, residual=residual, weights=weights)
+        for (terms, residual), table in zip((small, large), tables, strict=True)
+    ]
+    table = mme.compare(*fits)
+    assert table.npar[2] > table.npar[1]
+    assert table.p.notna()[2] == nested
+
+
+def test_nesting_follows_the_relationships():
+    table, records = herd()
+    pedigree = mme.pedigree(table)
+    dense = mme.relationship(pedigree.matrix())
+    records = records[records.dam != "0"]
+
+    def fit(terms, **related):
+        return mme.fit(f"y ~ herd + {terms}", records, related=related)
+
+    joint = fit("(1 | joint(animal, dam))", animal=pedigree)
+    assert mme.compare(fit("(1 | animal)", animal=dense), joint).df[2] == 2
+    assert mme.compare(fit("(1 | animal) + (1 | dam)", animal=dense, dam=dense), joint).df[2] == 1
+    assert mme.compare(fit("(1 | animal) + (1 | dam)", animal=pedigree), joint).p.isna().all()
+
+
 def test_profile_limits_lie_on_the_cutoff(data):
     fit, formula = (
         mme.fit("y ~ x + (1 | g) + (1 | f)", data, method="ml"),

@@ -21,7 +21,7 @@ LAYERS = [
     "equations",
     "linalg",
 ]
-LAYERS += ["progress", "control", "errors", "arrays"]
+LAYERS += ["progress", "control", "errors", "arrays", "lazy"]
 
 
 def imports(path):

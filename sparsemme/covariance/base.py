@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from sparsemme.arrays import Floats, Ints
+from sparsemme.lazy import lazy
 
 COMPLEX_STEP = 1e-30
 
@@ -87,7 +88,7 @@ class Structure(ABC):
         """Parameters worth reporting beside the matrix."""
         return {}
 
-    @cached_property
+    @lazy
     def parameters(self) -> int:
         return count(self.constraints)
 
@@ -97,7 +98,7 @@ class Structure(ABC):
         rows = [self.entries(step, i, j).imag / COMPLEX_STEP for step in steps]
         return np.array(rows).reshape(len(phi), *np.shape(i))
 
-    @cached_property
+    @lazy
     def _grid(self) -> tuple[Ints, Ints]:
         i, j = np.indices((self.size, self.size))
         return i, j
@@ -109,7 +110,7 @@ class Structure(ABC):
         """dS / d phi, with axes (parameter, i, j)."""
         return self._constant_derivatives if self.linear else self.jacobian(phi, *self._grid)
 
-    @cached_property
+    @lazy
     def _constant_derivatives(self) -> Floats:
         return self.jacobian(np.zeros(self.parameters), *self._grid)
 

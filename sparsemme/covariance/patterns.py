@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ import scipy.sparse
 from sparsemme.arrays import Floats, Ints
 from sparsemme.covariance.base import Structure
 from sparsemme.covariance.residual import Residual, Units
+from sparsemme.lazy import lazy
 from sparsemme.linalg.graph import group_by
 from sparsemme.linalg.machine import reserve
 
@@ -61,12 +61,16 @@ class Patterns(Units):
         distinct, self.pair = np.unique(np.concatenate(pairs), return_inverse=True)
         self.pairs = np.divmod(distinct, positions)
 
-    @cached_property
+    @lazy
     def pair_of_entry(self) -> Ints:
         return np.asarray(self.pair.astype(np.int32)[self.cell])
 
     def at(self, structure: Structure, phi: Floats) -> Residual:
         return _Blocks(self, structure, phi)
+
+    def times(self, structure: Structure, phi: Floats, z: Floats) -> Floats:
+        entries = structure.entries(phi, *self.pairs)[self.pair_of_entry]
+        return np.add.reduceat(entries * z[self.others], self.start[:-1])
 
 
 class _Blocks(Residual):
@@ -81,7 +85,7 @@ class _Blocks(Residual):
             for batch, root in zip(units.batches, self.roots, strict=True)
         )
 
-    @cached_property
+    @lazy
     def jacobian(self) -> Floats:
         return self.structure.jacobian(self.phi, *self.units.pairs)
 

@@ -39,3 +39,7 @@ class Units(ABC):
     @abstractmethod
     def at(self, structure: Structure, phi: Floats) -> Residual:
         """Raises numpy's LinAlgError if a unit's matrix is not positive definite."""
+
+    @abstractmethod
+    def times(self, structure: Structure, phi: Floats, z: Floats) -> Floats:
+        """R z."""

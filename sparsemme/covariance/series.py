@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-
 import numpy as np
 from scipy.linalg import lapack
 
 from sparsemme.arrays import Floats, Ints
 from sparsemme.covariance.base import Structure
 from sparsemme.covariance.residual import Residual, Units
+from sparsemme.lazy import lazy
 from sparsemme.linalg.graph import inverse_permutation
 
 
@@ -39,6 +38,9 @@ class Series(Units):
     def at(self, structure: Structure, phi: Floats) -> Residual:
         return _Chain(self, structure, phi)
 
+    def times(self, structure: Structure, phi: Floats, z: Floats) -> Floats:
+        return _Chain(self, structure, phi).times(z[None, self.order]).take(self.step)
+
 
 def _later(values: Floats) -> Floats:
     return np.roll(values, -1, axis=-1)
@@ -62,7 +64,7 @@ class _Chain(Residual):
         self.precision = np.concatenate([self.diagonal, self.off])[units.band]
         self.log_determinant = float(np.log(self.d).sum())
 
-    @cached_property
+    @lazy
     def changes(self) -> tuple[Floats, Floats, Floats]:
         """The derivatives of log d, and of the diagonal and the off-diagonal of R^-1."""
         units, a = self.units, self.a
@@ -79,13 +81,17 @@ class _Chain(Residual):
         on_diagonal, on_off = np.bincount(self.units.band, weights, 2 * len(self.d)).reshape(2, -1)
         return np.asarray(share * log_d.sum(axis=1) + diagonal @ on_diagonal + off @ on_off)
 
+    def times(self, z: Floats) -> Floats:
+        """Rows R z, by step, from the factors of R^-1, which run backwards in time."""
+        solved = lapack.dpttrs(1 / self.d[::-1], -self.a[:0:-1], z[:, ::-1].T)[0]
+        return np.asarray(solved.T[:, ::-1])
+
     def variates(self, e: Floats, directions: Floats) -> tuple[Floats, Floats]:
-        """R^-1 f = -d(R^-1) e, and f from the factors of R^-1, which run backwards in time."""
+        """R^-1 f = -d(R^-1) e."""
         _, diagonal, off = self.changes
         e, step = e[self.units.order], self.units.step
         weighted = -directions @ (diagonal * e + off * np.roll(e, 1) + _later(off * e))
-        f = lapack.dpttrs(1 / self.d[::-1], -self.a[:0:-1], weighted[:, ::-1].T)[0].T[:, ::-1]
-        return f.take(step, axis=1), weighted.take(step, axis=1)
+        return self.times(weighted).take(step, axis=1), weighted.take(step, axis=1)
 
     def colour(self, noise: Floats) -> Floats:
         bands = np.array([np.ones(len(noise)), -_later(self.a)])

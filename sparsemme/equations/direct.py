@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from copy import copy
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from sparsemme.arrays import Floats, Ints
 from sparsemme.equations import columns as products
 from sparsemme.equations.columns import Columns, Pattern
 from sparsemme.equations.system import Design, System
+from sparsemme.lazy import lazy
 from sparsemme.linalg.factor import Factor
 from sparsemme.linalg.graph import Graph, Tree, graph_of
 from sparsemme.linalg.machine import in_parallel
@@ -64,7 +64,7 @@ class Sketch:
         for prior, first in zip(design.priors, self.first, strict=False):
             self.last[first + prior.clique] = 1
 
-    @cached_property
+    @lazy
     def graph(self) -> Graph:
         first, parts = self.first, self.design.parts
         heads = [pair.heads + first[pair.a] for pair in self.pairs]
@@ -75,7 +75,7 @@ class Sketch:
         widths = np.array([part.width for part in parts]).repeat(first[1:] - first[:-1])
         return graph_of(widths, np.concatenate(heads), np.concatenate(tails))
 
-    @cached_property
+    @lazy
     def ordered(self) -> tuple[Graph, Tree]:
         tree = self.kind.order(self.graph, self.stage, self.last > 0)
         return (
@@ -202,7 +202,7 @@ class Direct(System):
 
         in_parallel(add, [pair for pair in self.pairs if term in (pair.a, pair.b)], self._size)
 
-    @cached_property
+    @lazy
     def _fixed_last(self) -> bool:
         size = self.design.random_size
         return bool((self.factor.column[size:] >= size).all())

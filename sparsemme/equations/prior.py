@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
 
 import numpy as np
 import scipy.sparse
 
 from sparsemme.arrays import Floats, Ints, Sparse
+from sparsemme.errors import InputError
+from sparsemme.lazy import lazy
 from sparsemme.linalg.factor import Factor
 from sparsemme.linalg.graph import graph_of
 from sparsemme.linalg.jit import at, kernel
@@ -62,7 +63,7 @@ class Prior:
             result[self.clique] += self.dense.diagonal()
         return np.asarray(result)
 
-    @cached_property
+    @lazy
     def edges(self) -> tuple[Ints, Ints, Floats]:
         """The lower triangle of the sparse part."""
         if self.sparse is None:
@@ -103,6 +104,8 @@ class Prior:
 
     def factor(self) -> Factor:
         """The Cholesky factor of K^-1 alone."""
+        if self.implicit:
+            raise InputError("this needs a factor of the relationship, which APY does not have")
         graph = graph_of(np.ones(self.size, np.int32), *self.edges[:2])
         last = np.zeros(self.size, np.int8)
         last[self.clique] = 1
@@ -112,9 +115,13 @@ class Prior:
         factor.factorise()
         return factor
 
-    @cached_property
+    @lazy
     def _factor(self) -> Factor:
         return self.factor()
+
+    def solve(self, x: Floats) -> Floats:
+        """K x, for x with a row a level."""
+        return self._factor.solve(x.T).T
 
     def colour(self, noise: Floats) -> Floats:
         """Columns with the covariance K, from columns with the identity."""

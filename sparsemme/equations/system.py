@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from sparsemme.arrays import Floats
 from sparsemme.equations.columns import Columns, add_product, set_transposed_product
 from sparsemme.equations.prior import Prior
+from sparsemme.lazy import lazy
 from sparsemme.linalg.machine import in_parallel
 
 
@@ -31,7 +31,7 @@ class Design:
             for part, ends in zip(parts, pairwise(self.offsets), strict=True)
         ]
 
-    @cached_property
+    @lazy
     def by_node(self) -> list[Columns]:
         return in_parallel(Columns.transposed, self.parts, self.rows)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,6 +10,7 @@ import pandas as pd
 from sparsemme.arrays import Floats
 from sparsemme.equations.prior import Prior
 from sparsemme.errors import InputError, listing
+from sparsemme.lazy import lazy
 from sparsemme.linalg.machine import limits
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Relationship:
         """K^-1 and log|K|, in the order of `ids`."""
         return self._prior
 
-    @cached_property
+    @lazy
     def diagonal(self) -> Floats:
         """The diagonal of K."""
         with limits():
@@ -51,6 +51,10 @@ class Relationship:
     @property
     def inbreeding(self) -> pd.Series:
         return pd.Series(self.diagonal - 1, self.ids.rename("id"), name="inbreeding")
+
+    def times(self, x: Floats) -> Floats:
+        """K x, for x with a row a level."""
+        return self.prior.solve(x)
 
     def colour(self, noise: Floats) -> Floats:
         """Turn columns of independent standard normals into draws from N(0, K)."""

@@ -11,9 +11,8 @@ from scipy import special
 from sparsemme.arrays import Floats
 from sparsemme.covariance.base import Structure
 from sparsemme.errors import InputError
-from sparsemme.model.catalogue import NAMES
+from sparsemme.inference.nesting import nested
 from sparsemme.model.model import Model
-from sparsemme.model.syntax import Node
 from sparsemme.results.fit import Fit
 
 
@@ -56,7 +55,7 @@ def compare(*fits: Fit) -> pd.DataFrame:
         }
         row |= {"loglik": fit.loglik, "aic": fit.aic, "bic": fit.bic}
         df = found.parameters - before.estimates.parameters
-        if df > 0 and _nested(before.posterior.model, fit.posterior.model):
+        if df > 0 and nested(before.posterior.model, fit.posterior.model):
             statistic = max(2 * (fit.loglik - before.loglik), 0.0)
             bounded = min(max(_variances(fit) - _variances(before), 0), df)
             row |= {
@@ -72,45 +71,6 @@ def compare(*fits: Fit) -> pd.DataFrame:
 
 def _rows(model: Model) -> tuple[Floats, Floats]:
     return np.sort(model.response), np.sort([] if model.weights is None else model.weights)
-
-
-def _effects(model: Model) -> set[tuple[frozenset[Node], str]]:
-    """Each grouping, with each column that varies by it."""
-    return {
-        (frozenset(share.spec.grouping), name)
-        for term in model.layout.terms.values()
-        for share in term.shares
-        for name in ["", *(name for node in share.nodes for name in node.names())]
-    }
-
-
-def _covers(small: Model, large: Model) -> bool:
-    """Whether the larger model has the smaller's random effects and residual structure."""
-    inner, outer = small.specification.residual_term, large.specification.residual_term
-    lacking = _effects(small) - _effects(large)
-    if outer is None:
-        return inner is None and not lacking
-    wider, subject = outer.choice.name, frozenset(outer.subject)
-    narrower = {"us": NAMES, "toep": ("diag", "cs", "ar1", "toep")}.get(wider, ("diag", wider))
-    absorbed = all(
-        g == subject and "cs" in narrower and (wider == "us" or not n) for g, n in lacking
-    )
-    return absorbed and (inner is None or inner.choice.name in narrower)
-
-
-def _nested(small: Model, large: Model) -> bool:
-    """Whether the larger covers the smaller, and leaves residuals orthogonal to its X."""
-    if not _covers(small, large):
-        return False
-    order = np.empty(len(small.response), int)  # the larger's row for each of the smaller's
-    order[small.response.argsort(kind="stable")] = large.response.argsort(kind="stable")
-    design = small.problem.design
-    weights = 1.0 if large.weights is None else large.weights
-    weighted = (large.problem.y / large.row_scale * weights)[order] / small.row_scale
-    overlap = design.transposed_times(weighted[None])[0, design.random_size :]
-    return bool(
-        np.abs(overlap).max(initial=0.0) < 1e-6 * design.rows**0.5 * np.linalg.norm(weighted)
-    )
 
 
 def _variances(fit: Fit) -> int:
