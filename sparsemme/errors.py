@@ -49,7 +49,9 @@ def listing(names: Iterable[object], most: int = 8) -> str:
 def unknown(what: str, name: object, known: Iterable[object]) -> InputError:
     """The error for a name that is not among the known ones, suggesting the nearest."""
     choices = {str(choice).lower(): str(choice) for choice in known}
-    nearest = difflib.get_close_matches(str(name).lower()[:200], choices, n=1)
+    given = str(name).lower()[:200]
+    nearest = [key for key in choices if len(given) > 3 and key.startswith(given)]
+    nearest = nearest if len(nearest) == 1 else difflib.get_close_matches(given, choices, n=1)
     if nearest:
         hint = f"did you mean {choices[nearest[0]]!r}?"
     else:

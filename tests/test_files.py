@@ -229,3 +229,13 @@ def test_fuzzed_model_files_raise_only_our_errors(tmp_path):
         except mme.SparseMMEError:
             refused += 1
     assert refused > 500
+
+
+def test_a_named_encoding_is_used_as_it_is(data, tmp_path):
+    data = data.assign(g="Žďár " + data.g)
+    for encoding in ("utf-8-sig", "cp1250"):
+        data.to_csv(path := tmp_path / "d.csv", index=False, encoding=encoding)
+        fit = mme.fit("y ~ x + (1 | g)", mme.File(path, encoding=encoding))
+        assert set(fit.random_effects().index) == set(data.g)
+    with pytest.raises(ValueError, match="unknown encoding: klingon"):
+        mme.fit("y ~ x + (1 | g)", mme.File(path, encoding="klingon"))

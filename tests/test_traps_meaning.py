@@ -162,3 +162,16 @@ def test_reliability_allows_for_small_herds_and_conditional_errors_do_not():
         fit.breeding_values().loc[ids, ["ebv", "pev", "reliability"]],
         np.c_[g @ z.T @ p @ records.y, pev, 1 - pev / g.diagonal()],
     )
+
+
+def test_a_series_is_matched_by_label_or_refused(data):
+    data = data.set_axis([f"r{i}" for i in data.index])
+    fit = mme.fit("y ~ x + (1 | g)", data, weights="w")
+    for same in (data[::-1], data.reset_index()):
+        assert mme.fit("y ~ x + (1 | g)", data, weights=same.w).loglik == fit.loglik
+        assert fit.refit(same.y).loglik == pytest.approx(fit.loglik, abs=1e-8)
+    other = data.rename(index=str.upper)
+    with pytest.raises(ValueError, match="index of weights does not match"):
+        mme.fit("y ~ x + (1 | g)", data, weights=other.w)
+    with pytest.raises(ValueError, match="index of the response does not match"):
+        fit.refit(other.y)

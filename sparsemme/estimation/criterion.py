@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from sparsemme.covariance.residual import Residual
 from sparsemme.equations.direct import Direct
 from sparsemme.equations.system import System
 from sparsemme.estimation.problem import Problem
+from sparsemme.lazy import lazy
 from sparsemme.linalg.dense import eigh
 
 EPSILON = float(np.finfo(float).eps)
@@ -86,13 +86,13 @@ class Criterion:
         assert isinstance(self.system, Direct)
         return self.system
 
-    @cached_property
+    @lazy
     def _constant(self) -> float:
         pairs = zip(self.design.priors, self.design.parts, strict=False)
         relationships = sum(part.width * prior.log_determinant() for prior, part in pairs)
         return self.problem.constant + self.problem.degrees * math.log(2 * math.pi) + relationships
 
-    @cached_property
+    @lazy
     def _prior_stiffness(self) -> float:
         return sum(float(p.diagonal().mean()) for p in self.design.priors if p.dense is not None)
 

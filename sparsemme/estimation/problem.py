@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -13,6 +12,7 @@ from sparsemme.covariance.base import Structure
 from sparsemme.covariance.residual import Residual, Units
 from sparsemme.equations.columns import Columns
 from sparsemme.equations.system import Design
+from sparsemme.lazy import lazy
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Problem:
     def constant(self) -> float:
         return self.row_constant + self.fixed_constant * self.restricted
 
-    @cached_property
+    @lazy
     def slices(self) -> list[slice]:
         ends = [0, *accumulate(structure.parameters for structure in self.structures)]
         return [slice(low, high) for low, high in pairwise(ends)]

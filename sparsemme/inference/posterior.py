@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from sparsemme.estimation.solvers import system_for
 from sparsemme.estimation.space import Face, Space
 from sparsemme.inference import approximate
 from sparsemme.inference.exposure import exposures
+from sparsemme.lazy import lazy
 from sparsemme.linalg import team
 from sparsemme.linalg.dense import eigh, pseudo_inverse
 from sparsemme.linalg.machine import limits, reserve, spans
@@ -33,6 +34,7 @@ from sparsemme.model.model import Model
 from sparsemme.relationships.genomic import Genomic
 
 FEW_SOLVES = 8
+SOLVE_COST = 0.5  # of a solve, by entry of the factor, against inverting and factoring again
 BATCH = 4_000_000  # entries of the right-hand sides that are solved for together
 
 
@@ -48,18 +50,26 @@ class Posterior:
         self.exact = isinstance(criterion.system, Direct)
         self._criterion = criterion if self.exact else None  # else quick to rebuild, and large
         self._shared = team.current.get().size > 1  # the other ranks have since gone
-        self._lock = threading.RLock()
+        self._lock, self._process = threading.RLock(), os.getpid()
         self._errors: dict[tuple[str, bool], Floats] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_criterion": None, "_lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _lock=threading.RLock())
+        self.__dict__.update(state, _lock=threading.RLock(), _process=os.getpid())
+
+    def _recover_from_fork(self) -> None:
+        """A thread that held the lock is gone, and may have left the workspace half written."""
+        if not self._lock.acquire(blocking=False):
+            self._criterion = None
+        self._lock, self._process = threading.RLock(), os.getpid()
 
     @contextmanager
     def workspace(self) -> Iterator[Criterion]:
         """The criterion, for one caller at a time."""
+        if self._process != os.getpid():
+            self._recover_from_fork()
         with self._lock, limits(self.control.threads, self.control.memory_limit):
             if self._criterion is None:
                 self._criterion = Criterion(self.problem, system_for(self.problem, self.solver))
@@ -135,7 +145,7 @@ class Posterior:
         )  # as the approximation has it
         return related.diagonal, related.inbreeding.to_numpy()
 
-    @cached_property
+    @lazy
     def fixed_errors(self) -> Floats:
         """The standard error of each kept fixed effect."""
         model, design = self.model, self.problem.design
@@ -205,8 +215,13 @@ class Posterior:
         sides = self.sides(fixed, random)
         if not self.exact and sides.shape[0] <= 1000:
             return np.asarray(self.covariance(sides).diagonal().copy())
-        with self.inverted() as system:
-            result = system.factor.quadratics(sides)
+        self.require_factor()
+        with self.workspace() as criterion:
+            system, result = criterion.direct, np.full(sides.shape[0], np.nan)
+            solving = SOLVE_COST * sides.shape[0] * len(system.factor.values)
+            if solving > system.cost or not self._at_estimates(criterion, "factor"):
+                with self.inverted():
+                    result = system.factor.quadratics(sides)
         rest = np.flatnonzero(np.isnan(result))
         for low, high in spans(len(rest), 1 + len(rest) * sides.shape[1] // BATCH):
             with self.factored():
@@ -214,11 +229,11 @@ class Posterior:
             result[rest[low:high]] = np.einsum("ij,ij->i", half, half)
         return np.asarray(np.maximum(result, 0.0) * self.point.solution.scale)
 
-    @cached_property
+    @lazy
     def space(self) -> Space:
         return Space(self.problem.structures)
 
-    @cached_property
+    @lazy
     def face(self) -> Face:
         return face_at(self.space, self.point)
 
@@ -230,18 +245,18 @@ class Posterior:
             2 * basis @ pseudo_inverse(basis.T @ hessian @ basis, tolerance)[0] @ basis.T
         )
 
-    @cached_property
+    @lazy
     def observed_information(self) -> Floats:
         self.require_factor()
         with self.workspace() as criterion:
             return hessian(criterion, self.space, self.point)
 
-    @cached_property
+    @lazy
     def spread(self) -> Floats:
         """Rows whose outer products sum to the covariance of phi, by the average information."""
         return root_rows(self.parameter_covariance(self.point.information))
 
-    @cached_property
+    @lazy
     def spreads(self) -> tuple[dict[str, Floats], dict[str, dict[str, float]]]:
         """Independent one-standard-error changes of the covariances, on a new first axis; and the
         standard errors of the structures' own parameters."""
@@ -264,7 +279,7 @@ class Posterior:
         }
         return changes, errors
 
-    @cached_property
+    @lazy
     def markers(self) -> dict[str, dict[str, Any]]:
         """The marker effects of each genomic term."""
         model, x = self.model, self.point.solution.x
@@ -275,7 +290,7 @@ class Posterior:
                 if isinstance(related := model.related.get(name), Genomic)
             }
 
-    @cached_property
+    @lazy
     def exposures(self) -> dict[str, Floats]:
         return exposures(self.model, self.point.solution.x)
 

@@ -9,6 +9,7 @@ import uuid
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from sparsemme.errors import InputError
@@ -56,15 +57,10 @@ def read_text(path: FilePath, encoding: str | None = None) -> str:
                 check_expansion(path, file.tell(), len(pieces) << 22)
             content = b"".join(pieces)
     try:
-        found = from_bytes(
-            content,
-            cp_isolation=[encoding] if encoding else ENCODINGS,
-            threshold=10,
-            enable_fallback=False,
-        )
+        guess = partial(from_bytes, cp_isolation=ENCODINGS, threshold=10, enable_fallback=False)
+        text = content.decode(encoding) if encoding else str(guess(content).best() or "")
     except (LookupError, ValueError) as error:
         raise InputError(f"cannot decode {path}: {error}") from None
-    text = str(found.best() or "")
     if "\0" in text or not text.strip():
         problem = "not a text file" + f" in {encoding}" * bool(encoding)
         raise InputError(f"{path} is {problem if content.strip() else 'empty'}")

@@ -34,7 +34,10 @@ def relationship(matrix: Any, ids: Any = None, *, inverse: bool | None = None) -
                 Path(os.fspath(matrix).lower().removesuffix(".gz")).suffix
             )
         if inverse is None or ids is None:
-            raise InputError(f"say whether {matrix} is an inverse, and give the ids of its rows")
+            raise InputError(
+                f"say whether {matrix} is an inverse, and give the ids of its rows; for a table "
+                "with its own labels, pass pandas.read_csv(path, index_col=0)"
+            )
         matrix = _read(matrix, len(ids := list(ids)))
     return from_matrix(matrix, ids, bool(inverse))
 
@@ -44,7 +47,7 @@ def _read(path: FilePath, size: int) -> Sparse:
     text = read_text(path)
     first = re.search(r"(?m)^[ \t]*[-+.\d]", text)
     if first is None:
-        raise InputError(f"{path} has no numbers")
+        raise InputError(f"no line of {path} is a row, a column and a value")
     skipped, body = (
         text.count("\n", 0, first.start()),
         text[first.start() :].translate(str.maketrans("dD,;", "ee  ")),

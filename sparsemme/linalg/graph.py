@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from sparsemme.arrays import Ints
+from sparsemme.lazy import lazy
 from sparsemme.linalg.jit import kernel
 
 
@@ -29,11 +29,11 @@ class Tree:
     width: Ints
     below: Ints  # rows of the factor under the node's own equations
 
-    @cached_property
+    @lazy
     def flops(self) -> float:
         return float(self.width @ (self.below + self.width / 2) ** 2)
 
-    @cached_property
+    @lazy
     def entries(self) -> float:
         return float(self.width @ (self.below + self.width / 2))
 

@@ -58,7 +58,11 @@ def _blas() -> list[Any]:
 
 def _set_blas(counts: Iterable[int]) -> None:
     for library, count in zip(_blas(), counts, strict=True):
+        # From 3.8, threadpoolctl ignores every thread but the first that set OpenBLAS's count.
+        release = getattr(library, "clear_controlling_thread", lambda force: None)
+        release(force=True)
         library.set_num_threads(count)
+        release(force=True)
 
 
 @contextmanager

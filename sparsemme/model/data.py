@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -89,6 +89,20 @@ class Table:
                     raise InputError(f"column {name!r}: {error}") from error
                 raise
         return self._factors[name]
+
+    def aligned(self, values: Any, what: str) -> Any:
+        """A pandas object in the order of the rows: by label, unless one side only counts rows."""
+        labelled = isinstance(values, pd.Series | pd.DataFrame)
+        if not labelled or values.index.equals(self.index):
+            return values
+        if self.index.is_unique and values.index.is_unique and self.index.isin(values.index).all():
+            return values.loc[self.index]
+        if not any(own.equals(pd.RangeIndex(len(own))) for own in (self.index, values.index)):
+            raise InputError(
+                f"the index of {what} does not match the rows of the data; to match by position, "
+                "pass an array"
+            )
+        return values
 
     def prepare_factors(self, names: Iterable[str]) -> None:
         """Hash several large id columns side by side."""

@@ -24,32 +24,9 @@ _ARITHMETIC: dict[str, Any] = {"*": np.multiply, "/": np.divide, "^": np.power, 
 _ARITHMETIC["%/%"] = np.floor_divide
 _TESTS: dict[str, Any] = {"<": np.less, ">": np.greater, "<=": np.less_equal, "==": np.equal}
 _TESTS |= {">=": np.greater_equal, "!=": np.not_equal, "&": np.logical_and, "|": np.logical_or}
-_UNARY: dict[str, Any] = {
-    "asin": np.arcsin,
-    "acos": np.arccos,
-    "atan": np.arctan,
-    "ceiling": np.ceil,
-}
-_UNARY |= {
-    name: getattr(np, name)
-    for name in [
-        "sqrt",
-        "exp",
-        "expm1",
-        "log2",
-        "log10",
-        "log1p",
-        "sin",
-        "cos",
-        "tan",
-        "sinh",
-        "cosh",
-        "tanh",
-        "abs",
-        "sign",
-        "floor",
-    ]
-}
+_SAME_NAMES = "sqrt exp expm1 log2 log10 log1p sin cos tan sinh cosh tanh abs sign floor"
+_UNARY: dict[str, Any] = {name: getattr(np, name) for name in _SAME_NAMES.split()}
+_UNARY |= {"asin": np.arcsin, "acos": np.arccos, "atan": np.arctan, "ceiling": np.ceil}
 
 
 def _of_one(function: Any) -> Callable[[Any], Any]:
@@ -188,6 +165,8 @@ class Evaluator:
         if name in _OTHERS:
             function = getattr(self, "_" + name.removeprefix("as.").lower())
             return _apply(function, node.positional, options)
+        if name == "C":
+            raise ValueError("factor() makes a factor, and relevel() sets its reference level")
         if name not in (known := [*_NUMERIC, *_LEARNING, *_SUMMARIES, *_OTHERS]):
             raise unknown("function", name, known)
         args = [self._number(arg) for arg in node.positional]

@@ -23,23 +23,27 @@ class Solution:
     fixed: Floats
     random: Floats
     aliased: list[int]
+    dropped: int
 
 
 def solve(y: Any, X: Any, Z: Any, G: Any, R: Any) -> Solution:
     """Solve y = X b + Z u + e, with var(u) = G and var(e) = R, for the BLUE b and the BLUP u.
 
     Matrices are dense or sparse. G and R may also be a diagonal, or one variance. G may be
-    singular. Rows where y is NaN are left out.
+    singular. Rows with a NaN in y, X, Z or R's diagonal are left out.
     """
     y = as_numbers(y, "y").ravel()
     fixed, random = _design(X, "X", len(y)), _design(Z, "Z", len(y))
     g, r = _covariance(G, "G", random.shape[1]), _covariance(R, "R", len(y))
-    if np.isnan(y).any():
-        seen = np.flatnonzero(~np.isnan(y))
+    gap = np.isnan(y) | np.isnan(r.diagonal())
+    for matrix in (fixed, random):
+        gap[np.arange(len(y)).repeat(np.diff(matrix.indptr))[np.isnan(matrix.data)]] = True
+    if gap.any():
+        seen = np.flatnonzero(~gap)
         y, fixed, random, r = y[seen], fixed[seen], random[seen], r[seen][:, seen]
     if len(y) == 0:
         raise InputError("no rows are left: y is empty or missing throughout")
-    for name, values in (("y", y), ("X", fixed.data), ("Z", random.data)):
+    for name, values in (("y", y), ("X", fixed.data), ("Z", random.data), ("R", r.data)):
         if not np.isfinite(values).all():
             raise InputError(f"{name} has a value that is infinite or missing")
     with limits():
@@ -53,7 +57,7 @@ def solve(y: Any, X: Any, Z: Any, G: Any, R: Any) -> Solution:
             x += cholesky.factor.solve(
                 (design.T @ (precision @ (y - design @ x)) - prior * x)[None]
             )[0]
-    return Solution(basis @ x[g.shape[0] :], root @ x[: g.shape[0]], aliased)
+    return Solution(basis @ x[g.shape[0] :], root @ x[: g.shape[0]], aliased, int(gap.sum()))
 
 
 def _design(matrix: Any, name: str, rows: int) -> Sparse:
@@ -73,9 +77,10 @@ def _covariance(matrix: Any, name: str, size: int) -> Sparse:
     if matrix.shape != (size, size):
         raise InputError(f"{name} has shape {matrix.shape}, but must be {size:,} by {size:,}")
     matrix = scipy.sparse.csr_array(matrix, dtype=float)
-    if not np.isfinite(matrix.data).all():
+    if np.isinf(matrix.data).any() or (name == "G" and np.isnan(matrix.data).any()):
         raise InputError(f"{name} has a value that is infinite or missing")
-    if matrix.nnz and abs(matrix - matrix.T).max() > 1e-8 * abs(matrix).max():
+    skew, largest = (np.fmax.reduce(abs(m.data), initial=0) for m in (matrix - matrix.T, matrix))
+    if skew > 1e-8 * largest:
         raise InputError(f"{name} is not symmetric")
     return matrix
 

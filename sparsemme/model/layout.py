@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from sparsemme.arrays import Floats, Ints
-from sparsemme.errors import InputError, unknown
+from sparsemme.errors import InputError, listing, unknown
+from sparsemme.lazy import lazy
 from sparsemme.model.catalogue import MAX_WIDTH
 from sparsemme.model.coding import INTERCEPT, Coded, Coding, Variable
 from sparsemme.model.data import Matrix, take
@@ -81,7 +81,7 @@ class Layout:
     def traits(self) -> list[str]:
         return [formula.trait for formula in self.formulas]
 
-    @cached_property
+    @lazy
     def codings(self) -> list[Coding]:
         codings = []
         for trait, (formula, known) in enumerate(zip(self.formulas, self.variables, strict=True)):
@@ -139,7 +139,7 @@ class Layout:
         pairs = enumerate(zip(self.codings, columns, strict=True))
         return [name for t, (coding, own) in pairs for name in self.prefixed(t, coding.names(own))]
 
-    @cached_property
+    @lazy
     def terms(self) -> dict[str, Term]:
         """Each trait's nth term on a grouping is part of the same term: `g`, `g.1`, ..."""
         terms: dict[tuple[str, int], Term] = {}
@@ -183,8 +183,10 @@ class Layout:
         """A random term by name; None will do where there is only one."""
         if name is None and len(self.terms) == 1:
             return next(iter(self.terms.values()))
+        if not self.terms:
+            raise InputError("the model has no random term")
         if name is None:
-            raise InputError(f"say which random term: the model has {list(self.terms) or 'none'}")
+            raise InputError(f"say which random term: the model has {listing(self.terms)}")
         if name not in self.terms:
             raise unknown("random term", name, self.terms)
         return self.terms[name]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from sparsemme.arrays import Flags, Floats, Ints
 from sparsemme.covariance.base import packing
 from sparsemme.errors import unknown
 from sparsemme.estimation.problem import Problem
+from sparsemme.lazy import lazy
 from sparsemme.model.catalogue import given_matrix
 from sparsemme.model.data import Table
 from sparsemme.model.fixed import FixedBasis
@@ -54,7 +54,7 @@ class Model:
         }
         return matrices | {RESIDUAL: self.residual.describe(phi[self.problem.slices[-1]])}
 
-    @cached_property
+    @lazy
     def uninformed(self) -> Flags:
         """The parameters that do not enter the likelihood."""
         flags = np.zeros(self.problem.slices[-1].stop, bool)

@@ -23,12 +23,7 @@ def read_weights(given: Any, evaluator: Evaluator) -> Floats | None:
     if isinstance(given, str):
         name, weights = f"the weight {given}", evaluator.numbers(name_node(given), "the weight")
     else:
-        if isinstance(given, pd.Series) and table.frame.index.is_unique and given.index.is_unique:
-            given = (
-                given.reindex(table.frame.index)
-                if table.frame.index.isin(given.index).all()
-                else given
-            )
+        given = table.aligned(given, "weights")
         if np.shape(given) != (table.size,):
             raise InputError(
                 f"weights must name a column, or have a value for each of the {table.size:,} rows"

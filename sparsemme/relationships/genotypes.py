@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from sparsemme.arrays import Floats, Ints
 from sparsemme.errors import InputError, listing
+from sparsemme.lazy import lazy
 from sparsemme.relationships.calls import MISSING, Calls, blocks
 
 ENOUGH_MARKERS = 100  # to tell anything about a pair of animals
@@ -34,7 +34,7 @@ class Genotypes:
     def markers(self) -> pd.Index:
         return self.calls.markers[self.columns]
 
-    @cached_property
+    @lazy
     def tallies(self) -> tuple[Ints, Ints, Ints]:
         """Missing calls by animal and by marker, and copies of the counted allele by marker."""
         by_animal, by_marker, copies = np.zeros(len(self.rows), int), [], []
@@ -69,7 +69,7 @@ class Genotypes:
         """Some of the animals' calls at markers spread over the genome."""
         return self.calls.raw(self.rows[rows], self.columns[:: 1 + len(self.columns) // SAMPLED])
 
-    @cached_property
+    @lazy
     def duplicates(self) -> list[tuple[str, str]]:
         """Pairs with nearly the same calls. Those that agree on a band of markers are compared."""
         if len(self.columns) < ENOUGH_MARKERS / 2:

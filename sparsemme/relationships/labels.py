@@ -43,6 +43,7 @@ def label(value: Any) -> str:
 
 
 def as_labels(values: Any) -> pd.Index:
+    values = [values] if np.isscalar(values) else values
     index = values if isinstance(values, pd.Index) else pd.Index(values, tupleize_cols=False)
     if index.inferred_type == "string":
         return index.rename(None) if index.name is not None else index

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import pandas as pd
 from sparsemme.arrays import Floats, Ints, Sparse
 from sparsemme.equations.prior import Prior
 from sparsemme.errors import InputError, listing
+from sparsemme.lazy import lazy
 from sparsemme.linalg.machine import reserve, spans
 from sparsemme.relationships import descent
 from sparsemme.relationships.base import Relationship
@@ -39,7 +39,7 @@ class Pedigree(Relationship):
     def __post_init__(self) -> None:
         self.genetic_multiple = 1.0 if self.shares[1] == 0.5 else 4.0
 
-    @cached_property
+    @lazy
     def mendelian(self) -> Floats:
         """D: the variance of each animal's own sampling."""
         inherited = np.append(1 + self.coefficients, 0.0)
@@ -48,14 +48,14 @@ class Pedigree(Relationship):
         )
         return np.asarray(np.maximum(variance, 1e-12))  # long selfing leaves none, to rounding
 
-    @cached_property
+    @lazy
     def links(self) -> Ints:
         """The parents, with random groups among them."""
         if self.from_group is None or not self.random_groups:
             return self.parents
         return np.where(self.from_group >= 0, self.from_group, self.parents)
 
-    @cached_property
+    @lazy
     def prior(self) -> Prior:
         """A^-1 = (I - P)' D^-1 (I - P), and log|A| = sum of log D."""
         size = len(self)
@@ -79,7 +79,7 @@ class Pedigree(Relationship):
     def inbreeding(self) -> pd.Series:
         return pd.Series(self.coefficients, self.ids.rename("id"), name="inbreeding", copy=True)
 
-    @cached_property
+    @lazy
     def diagonal(self) -> Floats:
         result = 1 + self.coefficients
         if self.random_groups:
@@ -105,6 +105,8 @@ class Pedigree(Relationship):
 
     def ancestry(self, members: Ints) -> tuple[Pedigree, Ints]:
         """The pedigree cut to some animals and their ancestors, and their places in it."""
+        if np.asarray(members).dtype.kind not in "iu":
+            raise InputError("members are positions; ids.get_indexer gives them from ids")
         reached = np.zeros((len(self), 1))
         reached[members] = 1.0
         descent.pass_up(self.links, (1.0, 1.0), reached)
@@ -153,7 +155,9 @@ class Pedigree(Relationship):
         descent.pass_down(self.parents, self.shares, genes)
         return pd.DataFrame(genes, columns=self.groups, copy=False)
 
-    def including(self, ids: pd.Index) -> Pedigree:
+    def including(self, ids: Any) -> Pedigree:
+        ids = as_labels(ids)
+
         def padded(array: Ints, value: int) -> Ints:
             return np.concatenate(
                 [array, np.full((len(ids), *array.shape[1:]), value, array.dtype)]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import zlib
 from copy import copy
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ import pandas as pd
 from sparsemme.arrays import Floats, Ints
 from sparsemme.equations.prior import Prior
 from sparsemme.errors import InputError, listing
+from sparsemme.lazy import lazy
 from sparsemme.linalg.blocks import dense_inverse
 from sparsemme.linalg.factor import SparseCholesky
 from sparsemme.linalg.machine import limits
@@ -44,7 +44,7 @@ class Implicit(Prior):
         )
         self._others = cut.inverse[others][:, others]
 
-    @cached_property
+    @lazy
     def _cholesky(self) -> SparseCholesky:
         cholesky = SparseCholesky(self._others)
         cholesky.factorise()

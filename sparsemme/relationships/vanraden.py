@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from sparsemme.arrays import Floats, Ints
 from sparsemme.control import Control
 from sparsemme.equations.prior import Prior
 from sparsemme.errors import InputError, listing
+from sparsemme.lazy import lazy
 from sparsemme.linalg.blocks import mirror_upper
 from sparsemme.linalg.machine import reserve, wide
 from sparsemme.relationships.calls import MISSING, blocks
@@ -45,7 +46,7 @@ class Markers:
         """Z' x over some animals."""
         return np.vstack([z.T @ x for _, z in self._blocks(rows)])
 
-    @cached_property
+    @lazy
     def summary(self) -> tuple[Floats, float]:
         """The diagonal of G, and the sum of all its entries."""
         pieces = [

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,6 +17,7 @@ from sparsemme.errors import InputError, choose, unknown
 from sparsemme.inference import bootstrap, hypotheses, parameters, robust, small_sample
 from sparsemme.inference.posterior import Posterior
 from sparsemme.io.files import FilePath
+from sparsemme.lazy import lazy
 from sparsemme.model.layout import Layout
 from sparsemme.results import (
     components,
@@ -329,7 +329,7 @@ class Fit:
             raise InputError("this needs the training rows, which a saved fit lacks: fit again")
         return self.uncertainty
 
-    @cached_property
+    @lazy
     def summary_df(self) -> Floats | None:
         """Satterthwaite's df for the effects that the summary lists, if they cost little."""
         if isinstance(self.uncertainty, storage.Stored):
@@ -341,36 +341,36 @@ class Fit:
             small_sample.t_table(self.posterior, self.beta, rows, "satterthwaite")["df"]
         )
 
-    @cached_property
+    @lazy
     def by_ml(self) -> Fit:
         return self if self.estimates.method == "ml" else Fit(*fitting.by_ml(self.posterior))
 
-    @cached_property
+    @lazy
     def components(self) -> components.Components:
         return components.Components(self.estimates, *self.uncertainty.spreads)
 
-    @cached_property
+    @lazy
     def fixed_names(self) -> list[str]:
         return self.layout.fixed_names(self.estimates.kept)
 
-    @cached_property
+    @lazy
     def beta(self) -> Floats:
         """The fixed effects for every trait's columns of X, with zero where aliased."""
         return np.concatenate(self.estimates.beta)
 
-    @cached_property
+    @lazy
     def kept(self) -> Ints:
         firsts = np.cumsum([0, *map(len, self.estimates.beta)])
         return np.concatenate(
             [own + first for own, first in zip(self.estimates.kept, firsts, strict=False)]
         )
 
-    @cached_property
+    @lazy
     def unit_rows(self) -> Sparse:
         """Each kept fixed effect as a function of `beta`."""
         return scipy.sparse.eye_array(len(self.beta), format="csr")[self.kept]
 
-    @cached_property
+    @lazy
     def errors(self) -> Floats:
         model, x = self.posterior.model, self.posterior.point.solution.x
         return np.asarray(

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from sparsemme.arrays import Floats
 from sparsemme.control import Control, Progress
@@ -170,12 +169,7 @@ def by_ml(posterior: Posterior) -> Fitted:
 
 def refit(posterior: Posterior, response: Any) -> Fitted:
     old = posterior.model
-    if (
-        isinstance(response, pd.Series | pd.DataFrame)
-        and old.table.index.is_unique
-        and old.table.index.isin(response.index).all()
-    ):
-        response = response.loc[old.table.index]
+    response = old.table.aligned(response, "the response")
     values, shape = as_numbers(response, "the response"), (old.table.size, len(old.fixed))
     if values.shape not in (shape, shape[: shape[1]]):
         raise InputError(

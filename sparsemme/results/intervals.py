@@ -45,6 +45,8 @@ def confint(
     ]
     names = known if names is None else [names] if isinstance(names, str) else list(names)
     for name in set(names) - set(known):
+        if not fit.is_live:
+            raise InputError(f"{name!r} is not a fixed effect, and a saved fit has no other limits")
         raise unknown("parameter", name, known)
     if method == "bootstrap":
         limits = (

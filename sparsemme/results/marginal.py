@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +13,7 @@ import scipy.sparse
 from sparsemme.arrays import Floats, Sparse
 from sparsemme.errors import InputError, choose, unknown
 from sparsemme.inference import small_sample
+from sparsemme.lazy import lazy
 from sparsemme.linalg.machine import reserve
 from sparsemme.model.coding import Axis
 from sparsemme.model.data import Table
@@ -53,12 +53,12 @@ class MarginalMeans:
         table.loc[~prediction.estimable(rows, self.fit.estimates.probes[self.trait])] = np.nan
         return table
 
-    @cached_property
+    @lazy
     def means(self) -> pd.DataFrame:
         table = self._table(self.rows, self.compared.to_frame(index=False)).drop(columns=["t", "p"])
         return tests.with_limits(table.assign(estimate=table["estimate"] + self.offset), self.level)
 
-    @cached_property
+    @lazy
     def contrasts(self) -> pd.DataFrame:
         count, families = len(self.compared), len(self.within)
         if not 0 < (pairs := count * (count - 1) // 2) * families <= MOST_PAIRS:

@@ -145,6 +145,8 @@ def convergence(fit: Fit, ax: Any) -> None:
 
 
 def means(fit: Fit, ax: Any, factor: str = "", by: str | None = None, **options: Any) -> None:
+    if not factor:
+        raise InputError("the means plot needs a factor, as in plot('means', factor='arm')")
     table = fit.marginal_means(factor, by, **options).means
     groups = [(None, table)] if by is None else list(table.groupby(level=by, sort=False))
     for number, (label, own) in enumerate(groups):
