@@ -39,5 +39,5 @@ if __name__ == "__main__":
     print("| Pedigree | Animals | Entries of A inverse | All, s | Inbreeding alone, s |")
     for generations in (30, 60):
         report(f"closed, {generations} generations", closed(rng, generations, 5000, 100))
-    for scale in (10, 100):
+    for scale in (10, 30, 100):
         report(f"dairy at scale {scale}", dairy(rng, scale).pedigree)
