@@ -293,7 +293,9 @@ BLUPF90 = "factor(c6) + factor(c7) + factor(c8) + (1 | c1)"
 def test_blupf90_aireml():
     folder, _, wanted, tolerance = breeding("blupf90_aireml")
     data, related = blupf90(folder, "simdata.txt", "simped.txt")
-    table = mme.fit(f"c9 ~ {BLUPF90}", data, related=related, weights="c4").variance_components()
+    fit = mme.fit(f"c9 ~ {BLUPF90}", data, related=related, weights="c4")
+    iteratively(fit)
+    table = fit.variance_components()
     assert_allclose(
         table.estimate, list(wanted["variance"].values()), atol=tolerance["variance_abs"]
     )

@@ -10,7 +10,7 @@ from sparsemme.arrays import Floats, Ints
 from sparsemme.equations.columns import Columns
 from sparsemme.equations.system import Design
 from sparsemme.linalg.graph import inverse_permutation
-from sparsemme.linalg.jit import add_scaled, at, kernel, prefetch
+from sparsemme.linalg.jit import add_scaled, at, kernel, prefetch, set_scaled
 from sparsemme.linalg.machine import WORTH_A_THREAD, in_parallel, spans, thread_count
 from sparsemme.linalg.team import Team
 
@@ -206,26 +206,17 @@ def times_blocks(
 ) -> None:
     """out[node] = blocks[node] x[node], or with the one block there is. out may be x."""
     k, n, step = blocks.shape[1], len(lanes), int(len(blocks) > 1)
-    if k == 1:
-        given, result, scale = at(x, 0), at(out, 0), at(blocks, 0)
-        for node in range(low, high):
-            for lane in range(n):
-                result[node * n + lane] = scale[node * step] * given[node * n + lane]
-        return
-    for node in range(low, high):
-        given, result, block = (
-            at(x, node * k * n),
-            at(out, node * k * n),
-            at(blocks, node * step * k * k),
-        )
+    given, result, entries, sums = at(x, 0), at(out, 0), at(blocks, 0), at(work, 0)
+    for node in range(low, high if k == 1 else low):
+        set_scaled(at(result, node * n), entries[node * step], at(given, node * n), lanes)
+    for node in range(low, high if k > 1 else low):
         for i in range(k):
-            for lane in range(n):
-                total = 0.0
-                for j in range(k):
-                    total += block[i * k + j] * given[j * n + lane]
-                work[i, lane] = total
-        for i in range(k * n):
-            result[i] = at(work, 0)[i]
+            row, total = at(entries, (node * step * k + i) * k), at(sums, i * n)
+            set_scaled(total, row[0], at(given, node * k * n), lanes)
+            for j in range(1, k):
+                add_scaled(total, row[j], at(given, (node * k + j) * n), lanes)
+        for i in range(k):
+            set_scaled(at(result, (node * k + i) * n), 1.0, at(sums, i * n), lanes)
 
 
 def node_blocks(part: Columns, precision: Columns | None) -> Floats:

@@ -26,6 +26,7 @@ ROUGH = 3e-3  # the same for the simulated responses
 GOAL = 1 / 14  # the Monte Carlo error, as a share of each standard error
 MOST_PROBES = 256
 SETTLED = 2e-4  # a predicted gain at which the next step is within 0.02 standard errors
+NEAR = 0.05  # a relative change in phi that hardly changes how the probes differ
 KEPT_ENTRIES = 1e8  # of earlier solutions, which start the next ones
 
 Colour = Callable[[Floats], Floats]
@@ -45,6 +46,8 @@ class MonteCarlo(Criterion):
         self.colours, self.seed, self.probes = colours, seed, LANES
         self.guess: Floats | None = None  # x, from which the next solve starts
         self.samples = np.empty((0, 0))  # each probe's trace
+        self._anchor: tuple[Floats, list[Floats]] | None = None  # phi, and the first probes there
+        self._later: list[list[Floats]] = []
         self._kept: dict[int, tuple[Floats, Floats | None]] = {}
 
     def _unit(self, scale: float) -> float:
@@ -66,13 +69,29 @@ class MonteCarlo(Criterion):
         return math.nan
 
     def _trace(self, solution: Solution) -> tuple[Floats, list[Floats]]:
-        found = [own for low in range(0, self.probes, LANES) for own in self._probe(solution, low)]
-        self.samples = np.array([trace for trace, _ in found])
-        return self.samples.mean(axis=0), [
-            np.mean(own, axis=0) for own in zip(*(m for _, m in found), strict=True)
+        """Near where the later probes were solved, their traces move as the first ones' do."""
+        first, here = self._probe(solution, 0), solution.phi
+        if self._anchor is None or not self._is_near(self._anchor[0], here):
+            self._anchor, self._later = (here, first), []
+        moved = [
+            np.mean(now, axis=0) - np.mean(then, axis=0)
+            for now, then in zip(first, self._anchor[1], strict=True)
         ]
+        for low in range(LANES * (1 + len(self._later)), self.probes, LANES):
+            self._later.append(
+                [a - b for a, b in zip(self._probe(solution, low), moved, strict=True)]
+            )
+        self.samples, *matrices = (
+            np.concatenate([own, *(batch[i] + moved[i] for batch in self._later)])
+            for i, own in enumerate(first)
+        )
+        return self.samples.mean(axis=0), [own.mean(axis=0) for own in matrices]
 
-    def _probe(self, solution: Solution, low: int) -> list[tuple[Floats, list[Floats]]]:
+    def _is_near(self, one: Floats, two: Floats) -> bool:
+        return bool((np.abs(one - two) <= NEAR * np.abs(one)).all())
+
+    def _probe(self, solution: Solution, low: int) -> list[Floats]:
+        """What `_trace` returns, as each of LANES probes would have it."""
         design, system, roots, sd = self.design, self.system, solution.roots, solution.scale**0.5
         transposed, u = [root.T for root in roots], np.zeros((LANES, design.size))
         for lane in range(LANES):
@@ -110,8 +129,8 @@ class MonteCarlo(Criterion):
                     float(np.vdot(m @ root, root)) for m, root in zip(matrices, roots, strict=True)
                 )
                 trace[self.problem.slices[-1]] = self.problem.degrees / solution.scale - used
-            found.append((trace, matrices))
-        return found
+            found.append((trace, *matrices))
+        return [np.array(own) for own in zip(*found, strict=True)]
 
     def _signs(self, probe: int, part: int, shape: tuple[int, ...]) -> Floats:
         bits = np.random.default_rng([self.seed, probe, part]).integers(0, 2, shape, bool)
@@ -139,7 +158,7 @@ def maximise(search: Search, start: Floats) -> tuple[Point, bool, Floats]:
         count = criterion.probes
         errors = (criterion.samples - point.trace) @ inverse / (count * (count - 1)) ** 0.5
         worst = float(np.max((errors**2).sum(axis=0) / (2 * inverse.diagonal() + 1e-300)))
-        wanted = min(MOST_PROBES, LANES * math.ceil(count * worst / GOAL**2 / LANES))
+        wanted = min(MOST_PROBES, 4 * count, LANES * math.ceil(count * worst / GOAL**2 / LANES))
         if step.gain < 100 and wanted > count:
             criterion.probes, share, last = wanted, 1.0, math.inf
         elif step.gain < 100 * SETTLED and step.gain**2 < SETTLED * min(last, 1.0):

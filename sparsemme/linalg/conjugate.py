@@ -14,6 +14,7 @@ from sparsemme.linalg.machine import in_parallel, spans
 
 Operator = Callable[[Floats, Floats], None]  # writes its result into the second argument
 PIECES = 4  # fixed, so that sums do not depend on the number of threads
+STRIP = 256  # entries in whole rows, over which the columns' multipliers are repeated
 
 
 class Outcome(NamedTuple):
@@ -31,34 +32,32 @@ def solve(
     residual alone would understate it by that factor.
     """
     r, z, p, q = np.zeros((4, *b.shape))
-    lanes, pieces = (0,) * b.shape[1], spans(len(b), PIECES)
+    lanes, pieces = b.shape[1], spans(len(b), PIECES)
     if x.any():
         matrix(x, r)
     np.subtract(b, r, out=r)
 
     def dot(one: Floats, two: Floats) -> Floats:
-        found = np.zeros((len(pieces), len(lanes)))
-        in_parallel(
-            lambda i: _dot(one, two, lanes, found[i], *pieces[i]), range(len(pieces)), b.size
-        )
-        return np.asarray(found.sum(axis=0))
+        sums = np.zeros((len(pieces), STRIP // lanes, lanes))
+        in_parallel(lambda i: _dot(one, two, sums[i], *pieces[i]), range(len(pieces)), b.size)
+        return np.asarray(sums.sum(axis=(0, 1)))
 
     def combine(*jobs: tuple[Floats, Floats, Floats, Floats]) -> None:
-        in_parallel(
-            lambda job: _combine(*job[0], lanes, *job[1]),
-            [(j, s) for j in jobs for s in pieces],
-            b.size,
-        )
+        def run(span: tuple[int, int]) -> None:
+            for y, own, given, other in jobs:
+                _combine(y, given, np.tile([own, other], STRIP // lanes), *span)
+
+        in_parallel(run, pieces, b.size)
 
     steps: list[Floats] = []
-    ratios, before, least, ones = [], np.zeros(len(lanes)), 1.0, np.ones(len(lanes))
+    ratios, before, least, ones = [], np.zeros(lanes), 1.0, np.ones(lanes)
     for done in range(most + 1):
         preconditioner(r, z)
         size, largest = dot(r, z), np.abs(z[::61]).max(axis=0)  # a sample rules most rounds out
-        ratios.append(np.divide(size, before, out=np.zeros(len(lanes)), where=before > 0))
+        ratios.append(np.divide(size, before, out=np.zeros(lanes), where=before > 0))
         if (largest <= tolerance * least).all():
             least = min(least, _least_eigenvalue(np.array(steps), np.array(ratios)))
-            if (np.abs(z).max(axis=0) <= tolerance * least).all():
+            if (np.abs(z) <= tolerance * least).all():
                 return Outcome(done, True)
         if done == most:
             break
@@ -67,7 +66,7 @@ def solve(
         curvature, before = dot(p, q), size
         if (curvature < 0).any():
             raise np.linalg.LinAlgError("the equations are not positive definite")
-        steps.append(np.divide(size, curvature, out=np.zeros(len(lanes)), where=curvature > 0))
+        steps.append(np.divide(size, curvature, out=np.zeros(lanes), where=curvature > 0))
         combine((x, ones, p, steps[-1]), (r, ones, q, -steps[-1]))
     return Outcome(most, False)
 
@@ -86,22 +85,21 @@ def _least_eigenvalue(steps: Floats, ratios: Floats) -> float:
 
 
 @kernel
-def _dot(a: Floats, b: Floats, lanes: tuple[int, ...], out: Floats, low: int, high: int) -> None:
-    """Each column's inner product. len(lanes) is a constant to the compiler."""
-    for first in range(low, high, 512):
-        for lane in range(len(lanes)):
-            one, two, total = at(a, lane), at(b, lane), 0.0
-            for i in range(first, min(first + 512, high)):
-                total += one[i * len(lanes)] * two[i * len(lanes)]
-            out[lane] += total
+def _dot(a: Floats, b: Floats, sums: Floats, low: int, high: int) -> None:
+    """Add up a b over the rows low..high, strip upon strip."""
+    total, end = at(sums, 0), high * a.shape[1]
+    for first in range(low * a.shape[1], end, sums.size):
+        one, two = at(a, first), at(b, first)
+        for i in range(min(sums.size, end - first)):
+            total[i] += one[i] * two[i]
 
 
 @kernel
-def _combine(
-    y: Floats, own: Floats, x: Floats, other: Floats, lanes: tuple[int, ...], low: int, high: int
-) -> None:
-    """y = own y + other x, with a pair of multipliers for each column."""
-    result, given = at(y, 0), at(x, 0)
-    for i in range(low * len(lanes), high * len(lanes), len(lanes)):
-        for lane in range(len(lanes)):
-            result[i + lane] = own[lane] * result[i + lane] + other[lane] * given[i + lane]
+def _combine(y: Floats, x: Floats, multipliers: Floats, low: int, high: int) -> None:
+    """y = own y + other x over the rows low..high, given a strip of each multiplier."""
+    strip, end = multipliers.shape[1], high * y.shape[1]
+    own, other = at(multipliers, 0), at(multipliers, strip)
+    for first in range(low * y.shape[1], end, strip):
+        result, given = at(y, first), at(x, first)
+        for i in range(min(strip, end - first)):
+            result[i] = own[i] * result[i] + other[i] * given[i]

@@ -83,28 +83,31 @@ def _word_at(_: Any, pointer: Any) -> Any:
 word_at: Callable[[Any], Any] = intrinsic(_word_at)
 
 
-def _add_scaled(_: Any, target: Any, factor: Any, source: Any, lanes: Any) -> Any:
-    """target += factor * source over len(lanes) doubles, as one vector operation.
+def _scaled(adding: bool) -> Callable[[Any, Any, Any, tuple[int, ...]], None]:
+    """target = factor * source, or target += that, over len(lanes) doubles in one operation.
 
     The compiler leaves such a loop scalar, since the two pointers might overlap.
     """
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind, word = ir.VectorType(ir.DoubleType(), len(lanes)), ir.IntType(32)
-        to, of = (builder.bitcast(values[i], kind.as_pointer()) for i in (0, 2))
-        spread = ir.Constant(kind, ir.Undefined)
-        for lane in range(len(lanes)):
-            spread = builder.insert_element(spread, values[1], word(lane))
-        change = builder.fmul(spread, builder.load(of, align=8), flags=["contract"])
-        builder.store(
-            builder.fadd(builder.load(to, align=8), change, flags=["contract"]), to, align=8
-        )
-        return context.get_dummy_value()
+    def scaled(_: Any, target: Any, factor: Any, source: Any, lanes: Any) -> Any:
+        def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            kind, word = ir.VectorType(ir.DoubleType(), len(lanes)), ir.IntType(32)
+            to, of = (builder.bitcast(values[i], kind.as_pointer()) for i in (0, 2))
+            spread = ir.Constant(kind, ir.Undefined)
+            for lane in range(len(lanes)):
+                spread = builder.insert_element(spread, values[1], word(lane))
+            result = builder.fmul(spread, builder.load(of, align=8), flags=["contract"])
+            if adding:
+                result = builder.fadd(builder.load(to, align=8), result, flags=["contract"])
+            builder.store(result, to, align=8)
+            return context.get_dummy_value()
 
-    return types.void(target, factor, source, lanes), lower
+        return types.void(target, factor, source, lanes), lower
+
+    return cast(Callable[[Any, Any, Any, tuple[int, ...]], None], intrinsic(scaled))
 
 
-add_scaled: Callable[[Any, Any, Any, tuple[int, ...]], None] = intrinsic(_add_scaled)
+set_scaled, add_scaled = _scaled(adding=False), _scaled(adding=True)
 
 
 def fortran(library: str, name: str) -> Callable[[tuple[Any, ...]], None]:

@@ -283,7 +283,8 @@ def _notes(fit: Fit) -> list[str]:
         notes.append(f"Held at the given variances: {listing(found.held)}.")
     if found.solver == "iterative":
         notes.append(
-            "No factor was formed: there is no likelihood, and reliabilities are approximate."
+            "No factor was formed: there is no likelihood, and reliabilities and the errors of "
+            "random effects are approximate."
         )
     if aliased := fit.aliased:
         notes.append(f"Aliased fixed effects, left out: {listing(aliased)}.")
