@@ -1,5 +1,6 @@
 """Each ordinary way of saving a table gives the clean file's numbers, or a message."""
 
+import csv
 import gzip
 import random
 import re
@@ -13,6 +14,8 @@ from test_traps import at_most
 
 import sparsemme as mme
 from sparsemme.cli.model_file import read_model
+from sparsemme.cli.output import as_csv
+from sparsemme.io.tables import Needs, as_table
 
 DATA = simulate(rows=60, groups=8).round(2).assign(f=lambda d: d.f + "é")
 CLEAN, FORMULA = DATA.to_csv(index=False), "y ~ x + f + (1 | g)"
@@ -239,3 +242,26 @@ def test_a_named_encoding_is_used_as_it_is(data, tmp_path):
         assert set(fit.random_effects().index) == set(data.g)
     with pytest.raises(ValueError, match="unknown encoding: klingon"):
         mme.fit("y ~ x + (1 | g)", mme.File(path, encoding="klingon"))
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_large_files_are_read_and_written_as_small_ones(quoting, tmp_path, monkeypatch):
+    table = pd.DataFrame(
+        {
+            "id": ["007", "7", "=1+1", 'a,"b"\nc', "é"],
+            "whole": [1, 2, 3, 4, 2**53 + 1],
+            "gaps": ["1.5", "NA", ".", "", "-2e3"],
+            "words": ["0x10", "0x11", None, "0x12", "0x13"],
+            "flag": [True, False, True, True, False],
+        }
+    )
+    table.to_csv(tmp_path / "d.csv", index=False, quoting=quoting)
+    found = []
+    for limit in (10**9, 0):
+        monkeypatch.setattr("sparsemme.io.text.LARGE", limit)
+        monkeypatch.setattr("sparsemme.cli.output.LONG", limit)
+        read = as_table(tmp_path / "d.csv", Needs(list(table), ["id"]))
+        as_csv(read.frame, tmp_path / "out.csv")
+        found.append(pd.read_csv(tmp_path / "out.csv").assign(line=read.lines))
+    pd.testing.assert_frame_equal(*found, check_exact=True)
+    assert found[1].id.tolist()[:3] == ["007", "7", "'=1+1"]

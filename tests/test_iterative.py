@@ -1,3 +1,4 @@
+import gc
 import json
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ from test_traps import crossed
 from workloads import dairy
 
 import sparsemme as mme
+from sparsemme.equations.system import System
 
 HELD = {"animal": 0.3, "cow": 0.15, "Residual": 0.55}
 
@@ -144,3 +146,15 @@ def test_mpi_ranks_agree_with_one_process_and_fail_together(cows, tmp_path):
     )
     failed = on_ranks(1, *command, ":", "-n", 1, *command[:-1], tmp_path / "bad.toml")
     assert failed.returncode != 0 and "rank 1: cannot read" in failed.stderr
+
+
+@pytest.mark.parametrize("solver", ["direct", "iterative"])
+def test_a_workspace_is_freed_without_the_collector(cows, solver):
+    gc.collect()
+    gc.disable()
+    try:
+        count = sum(isinstance(own, System) for own in gc.get_objects())
+        cows[0](variances=HELD, solver=solver).breeding_values()
+        assert sum(isinstance(own, System) for own in gc.get_objects()) == count
+    finally:
+        gc.enable()

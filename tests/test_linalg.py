@@ -5,6 +5,7 @@ from numpy.testing import assert_allclose
 
 from sparsemme.errors import NotPositiveDefiniteError, TooLargeError
 from sparsemme.linalg import factor, machine
+from sparsemme.linalg.dense import inverses
 from sparsemme.linalg.graph import eliminate, graph_of
 from sparsemme.linalg.symbolic import analyse, forecast
 
@@ -61,3 +62,10 @@ def test_a_factor_past_32_bits_is_forecast_and_refused():
     assert forecast(tree) > 8 * 2**31
     with machine.limits(memory=8e9), pytest.raises(TooLargeError, match=r"would need [\d.]+ GB"):
         analyse(graph, tree)
+
+
+@pytest.mark.parametrize("size", [2, 3, 7])
+def test_many_small_inverses(size):
+    stack = np.random.default_rng(0).normal(size=(2, 15_000, size, size))
+    stack[0, :, 0, 0] = 0.0
+    np.testing.assert_allclose(inverses(stack), np.linalg.inv(stack), rtol=1e-6, atol=1e-9)

@@ -8,6 +8,7 @@ import json
 import re
 import tempfile
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from sparsemme.results.storage import FILE_NAME
 
 MANIFEST = ".sparsemme.json"  # by name, the digests of the files that we wrote
 CHECKPOINT = ".sparsemme-checkpoint.json"
+LONG = 20_000  # rows, from which Arrow's faster writer repays loading it
 ALWAYS = ("fixed_effects.csv", "variance_components.csv", "summary.txt", "report.html", FILE_NAME)
 
 
@@ -61,22 +63,30 @@ def flat(table: pd.Series | pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def as_csv(table: pd.DataFrame, path: Path | None = None) -> Any:
+def _inert(text: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+    if text.str.slice(0, 1).str.isalnum().all():
+        return text
+    risky = np.asarray(text.str.match(r"\s*[-=+@]|[\t\r]"), bool)
+    return (
+        text.where(~risky | text.str.fullmatch(r"[-+]?[\d.]+"), "'" + text) if risky.any() else text
+    )
 
-    def inert(text: Any) -> Any:
-        risky = np.asarray(text.str.match(r"\s*[-=+@]|[\t\r]"), bool)
-        return (
-            text.where(~risky | text.str.fullmatch(r"[-+]?[\d.]+"), "'" + text)
-            if risky.any()
-            else text
-        )
 
-    table = table.set_axis(inert(table.columns.astype(str)), axis=1)
+def as_csv(table: pd.DataFrame, path: Path | None = None) -> Any:
+    """All text is quoted, so that no separator inside a label starts a cell."""
+    table = table.set_axis(_inert(table.columns.astype(str)), axis=1)
     for j in (j for j, kind in enumerate(table.dtypes) if kind.kind == "O"):
-        table.isetitem(j, inert(table.iloc[:, j].astype(str)))
-    quoting = csv.QUOTE_NONNUMERIC  # so that no separator inside a label starts a cell
-    return table.to_csv(path, index=False, quoting=quoting, lineterminator="\n")
+        table.isetitem(j, _inert(table.iloc[:, j].astype(str)))
+    if path is None or len(table) < LONG or find_spec("pyarrow") is None:
+        return table.to_csv(path, index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    import pyarrow as pa
+    from pyarrow.csv import write_csv
+
+    columns = [pa.array(column) for _, column in table.items()]
+    spelt = pa.array(["False", "True"])
+    columns = [spelt.take(c.cast("int8")) if c.type == pa.bool_() else c for c in columns]
+    return write_csv(pa.table(columns, list(table.columns)), path)
 
 
 def _tables(fit: Fit, reliability: bool) -> Iterator[tuple[str, pd.DataFrame]]:

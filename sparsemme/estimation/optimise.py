@@ -45,7 +45,7 @@ class Search:
     criterion: Criterion
     tolerance: float
     max_iterations: int
-    report: Callable[[Iterate], None] | None = None
+    report: Callable[[int, Iterate], None] | None = None
     history: list[Iterate] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -56,7 +56,7 @@ class Search:
             Iterate(point.phi, point.value, gain, self.criterion.system.factorisations)
         )
         if self.report is not None:
-            self.report(self.history[-1])
+            self.report(len(self.history) - 1, self.history[-1])
         vanished = self.space.open & self.space.variance & (point.phi < VANISHED)
         if (vanished & (point.gradient * point.phi > 0.3)).any():
             raise NoResidualError(point.phi)

@@ -17,11 +17,12 @@ def exposures(model: Model, x: Floats) -> dict[str, Floats]:
     traits, stack, plan = range(len(model.fixed)), model.stack, model.residual
     found = {}
     for part, (name, basis) in zip(design.parts, model.bases.items(), strict=False):
-        rows, found[name] = part.row_of_slot(), np.zeros((len(traits), *basis.shape))
-        raw = part.values @ np.linalg.inv(basis) / model.row_scale[rows, None]
+        rows, back, squares = part.row_of_slot(), np.linalg.inv(basis), []
         for trait in traits:
-            mine = raw[slice(*part.start[stack.first[trait : trait + 2]])]
-            found[name][trait] = mine.T @ mine / stack.count(trait)
+            mine = slice(*part.start[stack.first[trait : trait + 2]])
+            raw = part.values[mine] / model.row_scale[rows[mine], None]
+            squares.append(back.T @ (raw.T @ raw) @ back / stack.count(trait))
+        found[name] = np.array(squares)
     shown = (
         np.zeros(design.rows, int)
         if units is None
@@ -35,7 +36,7 @@ def exposures(model: Model, x: Floats) -> dict[str, Floats]:
     found[RESIDUAL] = np.array([np.diag(own) for own in counts])
     codings = zip(model.layout.codings, stack.coded, model.beta(x), strict=True)
     fixed = [
-        np.var(c.sparse(coded, stack.count(t)) @ beta, ddof=1)
+        np.var(c.times(coded, stack.count(t), beta), ddof=1)
         for t, (c, coded, beta) in enumerate(codings)
     ]
     return found | {FIXED: np.array(fixed)}

@@ -6,7 +6,9 @@ import csv
 import io
 import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,9 +16,11 @@ import pandas as pd
 from sparsemme.arrays import Ints
 from sparsemme.errors import InputError
 from sparsemme.io.cells import BLANK
+from sparsemme.linalg.machine import thread_count
 from sparsemme.relationships.labels import UNKNOWN
 
 SAMPLE = 300  # lines within which the header must lie
+LARGE = 1_000_000  # bytes, from which Arrow's reader repays loading it
 _RULE = re.compile(r"[-=+|:\s]*")
 
 
@@ -39,11 +43,6 @@ class Grid:
         """The columns, and each row's line. Plain numbers are parsed, except in `as_text`."""
         lines, counts = self._shape()
         width = len(self.names)
-        options = {
-            "sep": r"\s+" if self.separator == " " else self.separator,
-            "quotechar": self.quote,
-        }
-        options |= {"header": None, "skip_blank_lines": self.separator == " ", "index_col": False}  # type: ignore[dict-item]
         most = int(counts.max(initial=0))
         if most == 0:
             raise InputError(f"{self.source} has no rows below its header")
@@ -57,20 +56,10 @@ class Grid:
             and self.body.startswith(self.quote.encode())
             and not self.body.split(b"\n", 1)[0].endswith(self.separator.encode())
         )
-        text = {j + shift: str for j, name in enumerate(self.names) if name in as_text}
-        try:
-            frame = pd.read_csv(
-                io.BytesIO(self.body),
-                names=range(max(most, width + shift)),
-                dtype=text,
-                na_values=BLANK,
-                keep_default_na=False,
-                skipinitialspace=self.separator != "\t",
-                low_memory=False,
-                **options,
-            )
-        except (pd.errors.ParserError, OverflowError) as error:
-            raise InputError(f"cannot read {self.source}: {error}") from None
+        text = [j + shift for j, name in enumerate(self.names) if name in as_text]
+        frame = self._by_arrow(most, text) if counts.min() == most >= width + shift else None
+        if frame is None:
+            frame = self._by_pandas(max(most, width + shift), text)
         if len(frame) != len(lines):
             raise InputError(
                 f"{self.source} has a quotation mark inside a field that is not quoted"
@@ -86,6 +75,58 @@ class Grid:
         frame = frame.iloc[:, shift : shift + width].set_axis(self.names, axis=1)
         return (
             (frame[~blank].reset_index(drop=True), lines[~blank]) if blank.any() else (frame, lines)
+        )
+
+    def _by_pandas(self, width: int, text: list[int]) -> pd.DataFrame:
+        try:
+            return pd.read_csv(
+                io.BytesIO(self.body),
+                sep=r"\s+" if self.separator == " " else self.separator,
+                quotechar=self.quote,
+                header=None,
+                names=range(width),
+                index_col=False,
+                dtype=dict.fromkeys(text, str),
+                na_values=BLANK,
+                keep_default_na=False,
+                skip_blank_lines=self.separator == " ",
+                skipinitialspace=self.separator != "\t",
+                low_memory=False,
+            )
+        except (pd.errors.ParserError, OverflowError) as error:
+            raise InputError(f"cannot read {self.source}: {error}") from None
+
+    def _by_arrow(self, width: int, text: list[int]) -> pd.DataFrame | None:
+        """Several times faster, where pandas keeps text in Arrow and the rows are regular."""
+        spaced = self.separator == " " or f"{self.separator} ".encode() in self.body
+        in_arrow = isinstance(pd.Series([""]).array, pd.arrays.ArrowStringArray)
+        if spaced or len(self.body) < LARGE or not in_arrow:
+            return None
+        import pyarrow as pa
+        from pyarrow import csv
+
+        names, quoted = list(map(str, range(width))), self.quote.encode() in self.body
+        try:
+            columns = csv.read_csv(
+                pa.py_buffer(self.body),
+                csv.ReadOptions(column_names=names, use_threads=thread_count() > 1),
+                csv.ParseOptions(
+                    delimiter=self.separator,
+                    quote_char=self.quote,
+                    newlines_in_values=quoted,
+                    ignore_empty_lines=False,
+                ),
+                csv.ConvertOptions(
+                    column_types=dict.fromkeys(names, pa.large_string()),
+                    null_values=BLANK,
+                    strings_can_be_null=True,
+                ),
+            ).columns
+        except pa.ArrowInvalid:
+            return None
+        return pd.DataFrame(
+            {j: (own if j in text else _numbers(own)).to_pandas() for j, own in enumerate(columns)},
+            copy=False,
         )
 
     def _ragged(self, lines: Ints, counts: Ints, row: int) -> InputError:
@@ -115,6 +156,14 @@ class Grid:
             return ends, ends
         counts = np.diff(np.flatnonzero(marks).searchsorted(newlines[ends]), prepend=0)
         return np.append(0, ends[:-1] + 1) + self.skipped + 1, counts + (self.separator != " ")
+
+
+def _numbers(column: Any) -> Any:
+    """An Arrow column of text as floats, if all of it is plain numbers; as integers if they are."""
+    for kinds in (["float64", "int64"], ["float64"]):
+        with suppress(ValueError):  # the first rows spare a pass over a column of words
+            return [own.cast(kind) for own in (column[:1000], column) for kind in kinds][-1]
+    return column
 
 
 def find_grid(

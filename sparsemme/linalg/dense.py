@@ -6,6 +6,8 @@ import numpy as np
 from scipy.linalg import lapack
 
 from sparsemme.arrays import Floats
+from sparsemme.linalg.jit import at, kernel
+from sparsemme.linalg.machine import WORTH_A_THREAD, in_parallel, thread_count
 
 _ONE = np.ones((1, 1))
 
@@ -45,4 +47,34 @@ def triangle(matrix: Floats) -> Floats:
 
 def inverses(stack: Floats) -> Floats:
     """The inverse of each matrix on the last two axes."""
-    return np.asarray(1 / stack if stack.shape[-1] == 1 else np.linalg.inv(stack))
+    size = stack.shape[-1]
+    if size == 1 or size > 8 or stack.size < WORTH_A_THREAD:
+        return np.asarray(1 / stack if size == 1 else np.linalg.inv(stack))
+    result = np.array(stack, order="C").reshape(-1, size, size)
+    in_parallel(_invert, np.array_split(result, thread_count()), stack.size)
+    return result.reshape(stack.shape)
+
+
+@kernel
+def _invert(stack: Floats) -> None:
+    """Gauss and Jordan's elimination in place, with row pivoting."""
+    k = stack.shape[1]
+    swaps = np.empty(k, np.int64)
+    for n in range(len(stack)):
+        a = at(stack, n * k * k)
+        for j in range(k):
+            p = j
+            for i in range(j + 1, k):
+                p = i if abs(a[i * k + j]) > abs(a[p * k + j]) else p
+            swaps[j], scale = p, 1.0 / a[p * k + j]
+            a[p * k + j] = 1.0
+            for c in range(k):
+                a[p * k + c], a[j * k + c] = a[j * k + c], a[p * k + c] * scale
+            for i in range(k):
+                if i != j:
+                    x, a[i * k + j] = a[i * k + j], 0.0
+                    for c in range(k):
+                        a[i * k + c] -= x * a[j * k + c]
+        for j in range(k - 1, -1, -1):
+            for i in range(k):
+                a[i * k + j], a[i * k + swaps[j]] = a[i * k + swaps[j]], a[i * k + j]

@@ -143,6 +143,19 @@ class Coding:
             first += self.sizes[term]
         return result.T
 
+    def times(self, coded: Coded, rows: int, beta: Floats) -> Floats:
+        """X beta, without X."""
+        result, first = np.zeros(rows), 0
+        for term, size in enumerate(self.sizes):
+            cell, entries = self._entries(term, coded)
+            for shift, value in entries if size else ():
+                own = beta[first + shift : first + size]
+                result += value * (
+                    own[0] if cell is None else own.take(cell, mode="clip") * (cell >= 0)
+                )
+            first += size
+        return result
+
     def sparse(self, coded: Coded, rows: int, terms: Sequence[int] | None = None) -> Sparse:
         """The columns of some terms, or of all, as compressed rows."""
         terms = range(len(self.terms)) if terms is None else terms

@@ -55,13 +55,11 @@ def estimate(model: Model, system: System, control: Control, start: Floats | Non
         start = saved
     with reporter(control.progress) as show:
 
-        def report(iterate: Iterate) -> None:
+        def report(iteration: int, iterate: Iterate) -> None:
             if checkpoint and len(start):
                 checkpoint.write(iterate.phi)
             if show is not None:
-                show(
-                    Progress(len(search.history) - 1, -iterate.value / 2, max(iterate.gain, 0) / 2)
-                )
+                show(Progress(iteration, -iterate.value / 2, max(iterate.gain, 0) / 2))
 
         search = Search(criterion, control.tolerance, most, report)
         try:
