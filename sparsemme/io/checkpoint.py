@@ -21,14 +21,9 @@ class Checkpoint:
     """An iterate of another model, or of other data, is ignored and replaced."""
 
     def __init__(self, path: FilePath, model: Model) -> None:
-        self.path, given = Path(path), model.specification
-        stated = (
-            given.formula,
-            given.residual,
-            given.method,
-            sorted(given.variances),
-            model.labels(),
-        )
+        self.path = Path(path)
+        given, labels = model.specification, model.labels()
+        stated = (given.formula, given.residual, given.method, sorted(given.variances), labels)
         self.key = hashlib.sha256(repr(stated).encode() + model.response.tobytes()).hexdigest()
 
     def read(self) -> Floats | None:

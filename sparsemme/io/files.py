@@ -6,17 +6,20 @@ import gzip
 import os
 import unicodedata
 import uuid
+import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from io import BufferedReader
 from pathlib import Path
 
-from sparsemme.errors import InputError
+from sparsemme.errors import InputError, SparseMMEError
 from sparsemme.linalg.machine import reserve
 
 FREE_SIZE = 100_000_000  # bytes that any compressed file may expand to
 MAX_RATIO = 200  # beyond them, how many times its own size
+PIECE = 1 << 22  # bytes unzipped between checks
 ENCODINGS = ["ascii", "utf_8", "utf_16", "cp1252", "latin_1"]
 
 FilePath = str | os.PathLike[str]
@@ -27,9 +30,19 @@ def file_errors(verb: str, path: FilePath) -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, zlib.error) as error:
-        raise InputError(
-            f"cannot {verb} {path}: {getattr(error, 'strerror', 0) or error}"
-        ) from None
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot {verb} {path}: {reason}") from None
+
+
+@contextmanager
+def library_errors(path: FilePath, kind: str) -> Iterator[None]:
+    """Around another library's reader, each of which has its own kinds of error."""
+    try:
+        yield
+    except SparseMMEError:
+        raise
+    except Exception as error:
+        raise InputError(f"cannot read {path} as {kind}: {error}") from error
 
 
 def check_expansion(path: FilePath, packed: int, unpacked: int, held: float = 4.0) -> None:
@@ -42,31 +55,51 @@ def check_expansion(path: FilePath, packed: int, unpacked: int, held: float = 4.
     reserve(held * unpacked, f"reading {path}")
 
 
+def check_archive(path: FilePath, archive: zipfile.ZipFile) -> None:
+    unpacked = sum(member.file_size for member in archive.infolist())
+    check_expansion(path, os.stat(path).st_size, unpacked)
+
+
+def unzipped_suffix(path: FilePath) -> str:
+    return Path(os.fspath(path).lower().removesuffix(".gz")).suffix
+
+
+def is_gzip(file: BufferedReader) -> bool:
+    return file.peek(2)[:2] == b"\x1f\x8b"
+
+
+def _read_bytes(path: FilePath) -> bytes:
+    with file_errors("read", path), open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        check_expansion(path, size, size)
+        if not is_gzip(file):
+            return file.read()
+        stream = gzip.GzipFile(fileobj=file)
+        pieces = []
+        while piece := stream.read(PIECE):
+            pieces.append(piece)
+            check_expansion(path, file.tell(), len(pieces) * PIECE)
+        return b"".join(pieces)
+
+
 def read_text(path: FilePath, encoding: str | None = None) -> str:
     """A file's text, unzipped if need be, with every line ending in a newline."""
     from charset_normalizer import from_bytes
 
-    with file_errors("read", path), open(path, "rb") as file:
-        check_expansion(path, size := os.fstat(file.fileno()).st_size, size)
-        if file.peek(2)[:2] != b"\x1f\x8b":
-            content = file.read()
-        else:
-            pieces, unpacked = [], gzip.GzipFile(fileobj=file)
-            while piece := unpacked.read(1 << 22):
-                pieces.append(piece)
-                check_expansion(path, file.tell(), len(pieces) << 22)
-            content = b"".join(pieces)
+    content = _read_bytes(path)
     try:
         guess = partial(from_bytes, cp_isolation=ENCODINGS, threshold=10, enable_fallback=False)
         text = content.decode(encoding) if encoding else str(guess(content).best() or "")
     except (LookupError, ValueError) as error:
         raise InputError(f"cannot decode {path}: {error}") from None
     if "\0" in text or not text.strip():
-        problem = "not a text file" + f" in {encoding}" * bool(encoding)
+        problem = f"not a text file in {encoding}" if encoding else "not a text file"
         raise InputError(f"{path} is {problem if content.strip() else 'empty'}")
-    text = text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
     text = unicodedata.normalize("NFC", text)  # an accent may be stored apart from its letter
-    return text.lstrip("\ufeff").rstrip("\x1a") + "\n" * (not text.endswith("\n"))
+    ending = "" if text.endswith("\n") else "\n"
+    return text.lstrip("\ufeff").rstrip("\x1a") + ending
 
 
 @contextmanager

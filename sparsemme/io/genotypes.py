@@ -13,8 +13,14 @@ import numpy as np
 import pandas as pd
 
 from sparsemme.arrays import Ints
-from sparsemme.errors import InputError, SparseMMEError, optional
-from sparsemme.io.files import check_expansion, file_errors
+from sparsemme.errors import InputError, optional
+from sparsemme.io.files import (
+    check_expansion,
+    file_errors,
+    is_gzip,
+    library_errors,
+    unzipped_suffix,
+)
 from sparsemme.io.pedigrees import usual_column
 from sparsemme.io.tables import Needs, as_table
 from sparsemme.linalg.machine import limits
@@ -49,38 +55,40 @@ def read_calls(source: Any) -> Calls:
     if not isinstance(source, str | os.PathLike):
         return _from_table(as_table(source, Needs(ids=None)).frame)
     path = Path(source)
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     with file_errors("read", path):
         if not path.exists() and Path(f"{path}.bed").exists():
-            path, suffix = Path(f"{path}.bed"), ".bed"
+            path = Path(f"{path}.bed")
         path.stat()
-        try:
-            if suffix in (".bed", ".vcf", ".bcf"):
-                return _from_bed(path) if suffix == ".bed" else _from_vcf(path)
-            first = next(_lines(path), (0, b""))[1].split()
-            if [name.upper() for name in first[:2]] == [b"FID", b"IID"]:
-                return _from_raw(path)
-            if len(first) == 2 and first[1].isdigit():
-                return _from_snp_file(path)
-        except SparseMMEError:
-            raise
-        except Exception as error:  # each library has its own kinds
-            raise InputError(f"cannot read {path} as genotypes: {error}") from error
+    suffix = unzipped_suffix(path)
+    with library_errors(path, "genotypes"):
+        if suffix == ".bed":
+            return _from_bed(path)
+        if suffix in (".vcf", ".bcf"):
+            return _from_vcf(path)
+        _, line = next(_lines(path), (0, b""))
+        first = line.split()
+        if [name.upper() for name in first[:2]] == [b"FID", b"IID"]:
+            return _from_raw(path)
+        if len(first) == 2 and first[1].isdigit():
+            return _from_snp_file(path)
     return _from_table(as_table(path, Needs(ids=None)).frame, ids_first=True)
 
 
 def _calls(
     packed: list[Ints], axis: int, ids: Any, markers: Any, counted: Any = None, other: Any = None
 ) -> Calls:
+    """Joins blocks of animals (axis 0) or of markers (axis 1)."""
     if len(ids) == 0 or len(markers) == 0:
         raise InputError("the genotypes have no animals, or no markers")
-    alleles = (
-        [""] * len(markers) if own is None else ["" if a in "0." else a for a in map(str, own)]
-        for own in (counted, other)
-    )
-    return Calls(
-        np.concatenate(packed, axis), distinct_labels(ids), distinct_labels(markers), *alleles
-    )
+
+    def alleles(given: Any) -> list[str]:
+        if given is None:
+            return [""] * len(markers)
+        return ["" if allele in ("0", ".") else allele for allele in map(str, given)]
+
+    calls = np.concatenate(packed, axis)
+    ids, markers = distinct_labels(ids), distinct_labels(markers)
+    return Calls(calls, ids, markers, alleles(counted), alleles(other))
 
 
 def _checked(table: pd.DataFrame) -> Ints:
@@ -92,11 +100,12 @@ def _checked(table: pd.DataFrame) -> Ints:
     if values.dtype.kind != "f" and values.min() >= 0 and values.max() <= 2:
         return np.asarray(values)
     missing = np.isnan(values) | (values == 5) | (values == 9)
-    if (bad := ~missing & (values != 0) & (values != 1) & (values != 2)).any():
+    bad = ~missing & (values != 0) & (values != 1) & (values != 2)
+    if bad.any():
         i, j = np.argwhere(bad)[0]
         raise InputError(
-            f"animal {table.index[i]} has {table.iat[i, j]} at marker {table.columns[j]}; a call "
-            "is 0, 1, 2 or missing"
+            f"animal {table.index[i]} has {table.iat[i, j]} at marker {table.columns[j]}; "
+            "a call is 0, 1, 2 or missing"
         )
     return np.where(missing, MISSING, values)
 
@@ -106,20 +115,18 @@ def _from_table(table: pd.DataFrame, ids_first: bool = False) -> Calls:
         first = table.columns[0]
         if ids_first or table.dtypes.iloc[0].kind == "O" or usual_column([str(first)], "animal"):
             table = table.set_index(first)
-    rows = range(0, len(table) * bool(table.shape[1]), ANIMALS)
-    return _calls(
-        [pack(_checked(table.iloc[low : low + ANIMALS])) for low in rows],
-        0,
-        table.index,
-        table.columns,
-    )
+    starts = range(0, 0 if table.empty else len(table), ANIMALS)
+    packed = [pack(_checked(table.iloc[low : low + ANIMALS])) for low in starts]
+    return _calls(packed, 0, table.index, table.columns)
 
 
 def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
     with open(path, "rb") as file:
-        stream, total = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file, 0
+        stream = gzip.GzipFile(fileobj=file) if is_gzip(file) else file
+        total = 0
         for number, line in enumerate(iter(lambda: stream.readline(1 << 26), b""), 1):
-            check_expansion(path, file.tell(), (total := total + len(line)), held=1 / 4)
+            total += len(line)
+            check_expansion(path, file.tell(), total, held=1 / 4)
             if line.strip():
                 yield number, line.removeprefix(b"\xef\xbb\xbf")
 
@@ -171,23 +178,14 @@ def _from_bed(path: Path) -> Calls:
     with optional("bed_reader", "genotypes").open_bed(path) as bed:
         read = (bed.read(np.s_[:, span], dtype="int8", order="C") for span in blocks(*bed.shape))
         packed = [pack(np.where(calls < 0, MISSING, calls)) for calls in read]
-        return _calls(
-            packed,
-            1,
-            bed.iid,
-            _named(bed.sid, bed.chromosome, bed.bp_position),
-            bed.allele_1,
-            bed.allele_2,
-        )
+        markers = _named(bed.sid, bed.chromosome, bed.bp_position)
+        return _calls(packed, 1, bed.iid, markers, bed.allele_1, bed.allele_2)
 
 
 def _from_vcf(path: Path) -> Calls:
     """ALT is counted. A site with several ALT alleles is all missing, so the checks remove it."""
-    vcf, packed, sites = (
-        optional("cyvcf2", "genotypes").VCF(str(path), gts012=True, strict_gt=True),
-        [],
-        [],
-    )
+    vcf = optional("cyvcf2", "genotypes").VCF(str(path), gts012=True, strict_gt=True)
+    sites = []
 
     def calls(site: Any) -> Ints:
         sites.append((site.ID, site.CHROM, site.POS, ",".join(site.ALT), site.REF))

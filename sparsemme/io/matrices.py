@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import os
 import re
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,9 +13,11 @@ import scipy.sparse
 
 from sparsemme.arrays import Sparse
 from sparsemme.errors import InputError
-from sparsemme.io.files import FilePath, read_text
+from sparsemme.io.files import FilePath, read_text, unzipped_suffix
 from sparsemme.relationships.base import Relationship
 from sparsemme.relationships.matrix import from_matrix
+
+IS_INVERSE = {".giv": True, ".grm": False}
 
 
 def relationship(matrix: Any, ids: Any = None, *, inverse: bool | None = None) -> Relationship:
@@ -30,15 +31,14 @@ def relationship(matrix: Any, ids: Any = None, *, inverse: bool | None = None) -
         ids = [line.strip() for line in read_text(ids).splitlines() if line.strip()]
     if isinstance(matrix, str | os.PathLike):
         if inverse is None:
-            inverse = {".giv": True, ".grm": False}.get(
-                Path(os.fspath(matrix).lower().removesuffix(".gz")).suffix
-            )
+            inverse = IS_INVERSE.get(unzipped_suffix(matrix))
         if inverse is None or ids is None:
             raise InputError(
                 f"say whether {matrix} is an inverse, and give the ids of its rows; for a table "
                 "with its own labels, pass pandas.read_csv(path, index_col=0)"
             )
-        matrix = _read(matrix, len(ids := list(ids)))
+        ids = list(ids)
+        matrix = _read(matrix, len(ids))
     return from_matrix(matrix, ids, bool(inverse))
 
 
@@ -48,19 +48,12 @@ def _read(path: FilePath, size: int) -> Sparse:
     first = re.search(r"(?m)^[ \t]*[-+.\d]", text)
     if first is None:
         raise InputError(f"no line of {path} is a row, a column and a value")
-    skipped, body = (
-        text.count("\n", 0, first.start()),
-        text[first.start() :].translate(str.maketrans("dD,;", "ee  ")),
-    )
+    skipped = text.count("\n", 0, first.start())
+    body = text[first.start() :].translate(str.maketrans("dD,;", "ee  "))
     width = len(body[: body.index("\n")].split())
+    if width == 1:
+        return _triangle(path, body, size)
     try:
-        if width == 1:
-            values = np.array(body.split(), float)
-            if len(values) != size * (size + 1) // 2:
-                raise InputError(
-                    f"{path} has {len(values):,} numbers, which is not a triangle for {size:,} ids"
-                )
-            return scipy.sparse.csr_array((values, np.tril_indices(size)))
         table = pd.read_csv(
             io.StringIO(body),
             sep=r"\s+",
@@ -70,19 +63,27 @@ def _read(path: FilePath, size: int) -> Sparse:
             low_memory=False,
         )
     except ValueError as error:
-        raise (
-            error if isinstance(error, InputError) else InputError(f"cannot read {path}: {error}")
-        ) from None
+        raise InputError(f"cannot read {path}: {error}") from None
     numbers = table.dropna(how="all").apply(pd.to_numeric, errors="coerce")
     places = numbers[[0, 1]]
-    bad = (
-        numbers[2].isna()
-        | ~((places >= 1) & (places <= size) & (places % 1 == 0)).all(axis=1)
-        | places.duplicated()
-    )
+    inside = ((places >= 1) & (places <= size) & (places % 1 == 0)).all(axis=1)
+    bad = numbers[2].isna() | ~inside | places.duplicated()
     if width != 3 or bad.any():
         line = skipped + 1 + (bad.idxmax() if width == 3 else 0)
         raise InputError(
             f"line {line} of {path} is not a new row and column from 1 to {size:,}, and a value"
         )
-    return scipy.sparse.csr_array((numbers[2], tuple(places.to_numpy(int).T - 1)), (size, size))
+    rows, columns = places.to_numpy(int).T - 1
+    return scipy.sparse.csr_array((numbers[2], (rows, columns)), (size, size))
+
+
+def _triangle(path: FilePath, body: str, size: int) -> Sparse:
+    try:
+        values = np.array(body.split(), float)
+    except ValueError as error:
+        raise InputError(f"cannot read {path}: {error}") from None
+    if len(values) != size * (size + 1) // 2:
+        raise InputError(
+            f"{path} has {len(values):,} numbers, which is not a triangle for {size:,} ids"
+        )
+    return scipy.sparse.csr_array((values, np.tril_indices(size)))

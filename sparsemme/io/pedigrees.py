@@ -44,14 +44,10 @@ def pedigree(
     """
     if dam is not None and mgs is not None:
         raise InputError("give `dam` or `mgs`, not both")
-    table = as_table(
-        source,
-        Needs(
-            [n for n in (animal, sire, dam, mgs) if isinstance(n, str)] + _spellings(*USUAL_NAMES),
-            None,
-        ),
-    )
-    found = _columns(table, {"animal": animal, "sire": sire, "dam": dam, "mgs": mgs})
+    given = {"animal": animal, "sire": sire, "dam": dam, "mgs": mgs}
+    named = [name for name in given.values() if isinstance(name, str)]
+    table = as_table(source, Needs(named + _spellings(*USUAL_NAMES), ids=None))
+    found = _columns(table, given)
     with limits():
         return check(
             [table.series(name) for name in found.values()],
@@ -79,10 +75,9 @@ def _columns(table: Table, given: dict[str, str | None]) -> dict[str, str]:
     found = {role: table.resolve(str(name)) for role, name in given.items() if name is not None}
     for role in ("sire", "dam", "mgs", "animal"):
         free = [name for name in table.columns if name not in found.values()]
-        wanted = role not in found and not (
-            role in ("dam", "mgs") and found.keys() & {"dam", "mgs"}
-        )
-        if wanted and (name := usual_column(free, role)) is not None:
+        rivals = {"dam", "mgs"} if role in ("dam", "mgs") else {role}
+        name = usual_column(free, role)
+        if name is not None and rivals.isdisjoint(found):
             found[role] = name
     roles = ["animal", "sire", "mgs" if "mgs" in found else "dam"]
     free = [name for name in table.columns if name not in found.values()]

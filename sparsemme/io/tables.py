@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import zipfile
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
@@ -12,21 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from sparsemme.errors import InputError, SparseMMEError, optional, unknown
+from sparsemme.errors import InputError, unknown
+from sparsemme.io import binary
 from sparsemme.io.cells import TextColumn, tidied
-from sparsemme.io.files import FilePath, check_expansion, file_errors, read_text
-from sparsemme.io.text import find_grid
+from sparsemme.io.files import FilePath, read_text
+from sparsemme.io.header import find_grid
+from sparsemme.io.text import Grid
 from sparsemme.model.data import Table
-from sparsemme.relationships.labels import label
 
-SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-STATISTICAL = {
-    ".sas7bdat": "read_sas7bdat",
-    ".xpt": "read_xport",
-    ".sav": "read_sav",
-    ".zsav": "read_sav",
-    ".dta": "read_dta",
-}
 TOTALS = ("total", "totals", "grand total", "sum", "mean", "average")
 
 
@@ -57,12 +49,8 @@ class File:
     def missing_in(self, column: str) -> list[object]:
         if not isinstance(self.missing, Mapping):
             return several(self.missing)
-        return [
-            c
-            for key, codes in self.missing.items()
-            if key.lower() in ("*", column.lower())
-            for c in several(codes)
-        ]
+        keys = [key for key in self.missing if key.lower() in ("*", column.lower())]
+        return [code for key in keys for code in several(self.missing[key])]
 
 
 class Needs(NamedTuple):
@@ -71,13 +59,22 @@ class Needs(NamedTuple):
     columns: Collection[str] = ()
     ids: Collection[str] | None = ()
 
+    def uses(self, name: str) -> bool:
+        return self.ids is None or not self.columns or _among(name, self.columns)
+
+    def is_id(self, name: str) -> bool:
+        return self.ids is None or _among(name, self.ids)
+
+
+def _among(name: str, names: Collection[str]) -> bool:
+    return name.lower() in map(str.lower, names)
+
 
 def several(values: Any) -> list[object]:
-    return (
-        list(values)
-        if np.iterable(values) and not isinstance(values, str)
-        else [values] * (values is not None)
-    )
+    """None, one value or many, as a list."""
+    if np.iterable(values) and not isinstance(values, str):
+        return list(values)
+    return [] if values is None else [values]
 
 
 def as_table(data: Any, needs: Needs | None = None) -> Table:
@@ -89,128 +86,109 @@ def as_table(data: Any, needs: Needs | None = None) -> Table:
         return Table(data.copy(deep=False))
     if not isinstance(data, Mapping):
         return Table(_from_other_library(data))
+    one_row = all(map(np.isscalar, data.values()))
     try:
-        return Table(
-            pd.DataFrame(dict(data), [0] if all(map(np.isscalar, data.values())) else None)
-        )
+        return Table(pd.DataFrame(dict(data), [0] if one_row else None))
     except ValueError as error:
         raise InputError(f"the columns do not make a table: {error}") from error
 
 
 def _from_file(file: File, needs: Needs) -> Table:
     source, suffix = os.fspath(file.path), Path(file.path).suffix.lower()
-    ids = None if needs.ids is None else {name.lower() for name in needs.ids}
-    semicolons = False
-    if typed := suffix in (".parquet", ".pq", *STATISTICAL):
-        table = Table(_with_library(file, suffix), source)
+    if suffix in binary.TYPED:
+        table = Table(binary.read_typed(source, suffix), source)
         table.frame.index = table.index = pd.RangeIndex(1, table.size + 1)
-    else:
-        text = (
-            _with_library(file, suffix)
-            if suffix in SPREADSHEETS
-            else read_text(source, file.encoding)
-        )
-        grid = find_grid(text, source, needs.columns, file.columns, ids is None)
-        del text
-        careful, semicolons = (
-            grid.may_have_decimal_commas or file.decimal == ",",
-            grid.separator == ";",
-        )
-        frame, lines = grid.read(
-            [n for n in grid.names if ids is None or careful or n.lower() in ids]
-        )
-        table = _without_headings(Table(frame, source, lines))
-    for name in file.missing if isinstance(file.missing, Mapping) else ():
-        table.resolve(name) if name != "*" else None
-
-    wanted, texts = {name.lower() for name in needs.columns}, {}
-    for j, name in enumerate(map(str, table.frame.columns)):
-        if ids is None or not wanted or name.lower() in wanted:
-            column = tidied(table.frame.iloc[:, j], file.missing_in(name))
-            table.frame.isetitem(j, column)
-            if (
-                not typed
-                and ids is not None
-                and name.lower() not in ids
-                and column.dtype.kind == "O"
-                and column.notna().any()
-            ):
-                codes, distinct = pd.factorize(column)
-                texts[j] = TextColumn(name, codes, distinct, table.where)
-    votes = {mark: sum(column.evidence(mark) for column in texts.values()) for mark in ",."}
-    votes["."] += table.size * any(
-        kind.kind == "f" and (table.frame.iloc[:50, j] % 1 > 0).any()
-        for j, kind in enumerate(table.frame.dtypes)
-    )
-    for j, column in texts.items():
-        own = {mark: column.evidence(mark) for mark in ",."}
-        counts = own if any(own.values()) else votes
-        decimal = file.decimal or (
-            max(counts, key=counts.__getitem__) if any(counts.values()) else None
-        )
-        values = (
-            column.numbers(decimal, semicolons) if column.is_numeric else column.other(file.dates)
-        )
-        if values is not None:
-            table.frame.isetitem(j, values)
+        _tidy(table, file, needs)
+        return table
+    grid = _grid(file, suffix, needs)
+    all_text = grid.may_have_decimal_commas or file.decimal == ","
+    frame, lines = grid.read([name for name in grid.names if all_text or needs.is_id(name)])
+    table = Table(frame, source, lines)
+    _refuse_totals(table)
+    table = _without_repeated_headers(table)
+    _tidy(table, file, needs)
+    _interpret(table, file, needs, semicolons=grid.separator == ";")
     return table
 
 
-def _without_headings(table: Table) -> Table:
-    """Drop headers repeated by joining files, and refuse a last row of totals."""
-    frame, lines = table.frame, table.lines
-    assert lines is not None
-    if table.size and any(str(cell).strip(": ").lower() in TOTALS for cell in frame.iloc[-1, :2]):
-        before = frame.iloc[:-1, :2].astype(str).isin(frame.iloc[-1, :2].astype(str).tolist())
-        if not (
-            before & (frame.iloc[-1, :2].astype(str).str.strip(": ").str.lower().isin(TOTALS))
-        ).any(axis=None):
-            raise InputError(
-                f"{table.where(table.size - 1)} is a row of totals, not a record; remove it"
-            )
+def _grid(file: File, suffix: str, needs: Needs) -> Grid:
+    source = os.fspath(file.path)
+    if suffix in binary.SPREADSHEETS:
+        text = binary.read_sheet(source, suffix, file.sheet)
+    else:
+        text = read_text(source, file.encoding)
+    return find_grid(text, source, needs.columns, file.columns, optional_header=needs.ids is None)
+
+
+def _refuse_totals(table: Table) -> None:
+    """A last row that starts with a word such as "Total", which no earlier row has there."""
+    if not table.size:
+        return
+    last = table.frame.iloc[-1, :2].astype(str)
+    totals = last.str.strip(": ").str.lower().isin(TOTALS)
+    if not totals.any():
+        return
+    earlier = table.frame.iloc[:-1, :2].astype(str).isin(last.tolist())
+    if not (earlier & totals).any(axis=None):
+        where = table.where(table.size - 1)
+        raise InputError(f"{where} is a row of totals, not a record; remove it")
+
+
+def _without_repeated_headers(table: Table) -> Table:
+    """Joining files leaves each one's header among the records."""
+    frame = table.frame
     if not table.size or any(kind.kind != "O" for kind in frame.dtypes[:2]):
         return table
     again = (frame.iloc[:, :2] == frame.columns[:2]).all(axis=1).to_numpy()
-    return (
-        Table(frame[~again].reset_index(drop=True), table.source, lines[~again])
-        if again.any()
-        else table
-    )
+    if not again.any():
+        return table
+    assert table.lines is not None
+    return Table(frame[~again].reset_index(drop=True), table.source, table.lines[~again])
 
 
-def _with_library(file: File, suffix: str) -> Any:
-    """A spreadsheet as the text of a CSV file; any other binary format as a data frame."""
-    path = os.fspath(file.path)
-    with file_errors("read", path):
-        size = os.stat(path).st_size
-    try:
-        if suffix in STATISTICAL:
-            labelled = {"apply_value_formats": True} if suffix in (".sav", ".zsav", ".dta") else {}
-            return getattr(optional("pyreadstat", "formats"), STATISTICAL[suffix])(
-                path, **labelled
-            )[0]
-        if suffix not in SPREADSHEETS:
-            optional("pyarrow", "formats")
-            frame = pd.read_parquet(path, dtype_backend="numpy_nullable")
-            return frame.reset_index(drop=frame.index.names == [None])
-        calamine = optional("python_calamine", "formats")
-        if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                check_expansion(path, size, sum(member.file_size for member in archive.infolist()))
-        book = calamine.CalamineWorkbook.from_path(path)
-        if file.sheet not in (None, *book.sheet_names):
-            raise unknown("sheet", file.sheet, book.sheet_names)
-        rows = book.get_sheet_by_name(file.sheet or book.sheet_names[0]).to_python(
-            skip_empty_area=False
-        )
-        cells = pd.DataFrame(rows, dtype=object).map(
-            lambda c: repr(c) if isinstance(c, float) and c % 1 else label(c)
-        )
-        return cells.to_csv(index=False, header=False, lineterminator="\n")
-    except SparseMMEError:
-        raise
-    except Exception as error:  # each library has its own kinds
-        raise InputError(f"cannot read {path} as {suffix}: {error}") from error
+def _tidy(table: Table, file: File, needs: Needs) -> None:
+    """Strip spaces and apply the codes for missing values, in place."""
+    if isinstance(file.missing, Mapping):
+        for name in file.missing:
+            if name != "*":
+                table.resolve(name)  # refuses a column that is not there
+    for j, name in enumerate(map(str, table.frame.columns)):
+        if needs.uses(name):
+            table.frame.isetitem(j, tidied(table.frame.iloc[:, j], file.missing_in(name)))
+
+
+def _interpret(table: Table, file: File, needs: Needs, semicolons: bool) -> None:
+    """Turn columns of text into the numbers, dates or truth values that they hold, in place."""
+    texts = {}
+    for j, name in enumerate(map(str, table.frame.columns)):
+        if needs.uses(name) and not needs.is_id(name):
+            cells = table.frame.iloc[:, j]
+            if cells.dtype.kind == "O" and cells.notna().any():
+                codes, distinct = pd.factorize(cells)
+                texts[j] = TextColumn(name, codes, distinct, table.where)
+    usual = _decimal_mark(texts.values(), table.size if _has_fractions(table.frame) else 0)
+    for j, column in texts.items():
+        if column.is_numeric:
+            values = column.numbers(file.decimal or _decimal_mark([column]) or usual, semicolons)
+        else:
+            values = column.other(file.dates)
+        if values is not None:
+            table.frame.isetitem(j, values)
+
+
+def _decimal_mark(columns: Collection[TextColumn], points: int = 0) -> str | None:
+    """The mark that more rows call for, with `points` further rows on the side of the point."""
+    points += sum(column.evidence(".") for column in columns)
+    commas = sum(column.evidence(",") for column in columns)
+    if not (points or commas):
+        return None
+    return "." if points > commas else ","
+
+
+def _has_fractions(frame: pd.DataFrame) -> bool:
+    """Whether a column has already been read with a decimal point."""
+    floats = (j for j, kind in enumerate(frame.dtypes) if kind.kind == "f")
+    return any((frame.iloc[:50, j] % 1 > 0).any() for j in floats)
 
 
 def _from_other_library(data: Any) -> pd.DataFrame:
@@ -221,8 +199,8 @@ def _from_other_library(data: Any) -> pd.DataFrame:
         frame = nw.from_native(data)
     except TypeError:
         raise InputError(
-            "data must be a pandas, Polars or Arrow table or a file's path, not "
-            f"{type(data).__name__}"
+            "data must be a pandas, Polars or Arrow table or a file's path, "
+            f"not {type(data).__name__}"
         ) from None
     frame = frame.collect() if isinstance(frame, nw.LazyFrame) else frame
     columns: dict[str, Any] = {}
