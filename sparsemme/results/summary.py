@@ -1,11 +1,10 @@
-"""A fit's summary as sections, which print as text or as HTML."""
+"""What a fit's summary says, section by section."""
 
 from __future__ import annotations
 
-import html
 import textwrap
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -14,8 +13,9 @@ from sparsemme.arrays import Ints
 from sparsemme.errors import listing
 from sparsemme.inference import small_sample
 from sparsemme.model.functions import CONSTANTS
-from sparsemme.model.layout import RESIDUAL
+from sparsemme.model.layout import RESIDUAL, Layout
 from sparsemme.results import tests
+from sparsemme.results.sections import Section, Summary, by_rows, numbers
 
 if TYPE_CHECKING:
     from sparsemme.results.fit import Fit
@@ -25,78 +25,15 @@ MOST_COMPARED = 3_000_000
 MOST_CORRELATIONS = 12
 
 
-@dataclass(frozen=True)
-class Section:
-    """Lines of prose under a table of text cells, whose first `labels` columns are names."""
-
-    title: str
-    cells: list[list[str]] = field(default_factory=list)
-    labels: int = 1
-    lines: list[str] = field(default_factory=list)
-
-    def text(self) -> str:
-        widths = [max(map(len, column)) for column in zip(*self.cells, strict=True)]
-        rows = [
-            "  ".join(
-                cell.ljust(width) if j < self.labels else cell.rjust(width)
-                for j, (cell, width) in enumerate(zip(row, widths, strict=True))
-            ).rstrip()
-            for row in self.cells
-        ]
-        return "\n".join([self.title, *(f"  {line}" for line in (*rows, *self.lines))])
-
-    def html(self) -> str:
-        rows = []
-        for i, row in enumerate(self.cells):
-            tag = "td" if i else "th"
-            sides = ["left" if j < self.labels else "right" for j in range(len(row))]
-            pairs = zip(row, sides, strict=True)
-            rows.append(
-                "".join(f'<{tag} style="text-align:{s}">{html.escape(c)}</{tag}>' for c, s in pairs)
-            )
-        table = "<table>" + "".join(f"<tr>{row}</tr>" for row in rows) + "</table>" if rows else ""
-        lines = "".join(f"<div>{html.escape(line)}</div>" for line in self.lines)
-        return f"<h4>{html.escape(self.title)}</h4>{table}{lines}"
-
-
-@dataclass(frozen=True, repr=False)
-class Summary:
-    sections: list[Section]
-
-    def __repr__(self) -> str:
-        return "\n\n".join(section.text() for section in self.sections)
-
-    def __contains__(self, text: str) -> bool:
-        return text in repr(self)
-
-    def _repr_html_(self) -> str:
-        return "\n".join(section.html() for section in self.sections)
-
-
-def numbers(values: object, digits: int = 4) -> list[str]:
-    """A column with its decimal points in line and at least `digits` in its smallest entry."""
-    column = np.asarray(values, float)
-    sizes = np.abs(column[np.isfinite(column) & (column != 0)])
-    low, high = (sizes.min(), sizes.max()) if len(sizes) else (1.0, 1.0)
-    decimals = max(0, digits - 1 - int(np.floor(np.log10(low))))
-    style = f".{decimals}f" if decimals + max(np.log10(high), 0) < 11 else f".{digits + 2}g"
-    return ["" if np.isnan(value) else format(value, style) for value in column]
-
-
 def summarise(fit: Fit) -> Summary:
-    kinds, slips = _columns(fit)
-    read = textwrap.wrap(
-        "; ".join(f"{name}: {kind}".replace(" ", "\0") for name, kind in kinds.items()),
-        96,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-    sections = [_heading(fit), Section("Columns", lines=[line.replace("\0", " ") for line in read])]
-    sections += [
+    factors = _factors(fit.layout)
+    sections = [
+        _heading(fit),
+        _columns(fit.layout, factors),
         _moments(fit),
         _random(fit),
         _fixed(fit),
-        Section("Notes", lines=_notes(fit) + slips),
+        Section("Notes", lines=_notes(fit) + _slips(factors)),
     ]
     return Summary([section for section in sections if section.cells or section.lines])
 
@@ -105,7 +42,8 @@ def _heading(fit: Fit) -> Section:
     found = fit.estimates
     given = len(found.held) == len(found.labels)
     lines = [f"Formula: {formula}" for formula in found.formula]
-    lines += [f"Residual: {found.residual}"] if found.residual else []
+    if found.residual:
+        lines.append(f"Residual: {found.residual}")
     lines.append(f"Observations: {found.nobs:,}")
     if found.dropped:
         causes = "; ".join(f"{count:,} where {cause}" for cause, count in found.dropped.items())
@@ -115,81 +53,78 @@ def _heading(fit: Fit) -> Section:
             f"Log-likelihood: {found.loglik:.4f}   AIC: {fit.aic:.2f}   BIC: {fit.bic:.2f}"
         )
     steps = len(found.history) - 1
-    verdict = f"{'Converged' if found.converged else 'NOT CONVERGED'} after {steps} iterations"
-    lines.append(
-        f"{'Solved' if (given or found.moments) and found.converged else verdict}; solver: "
-        f"{found.solver}" + f" ({found.rounds:,} rounds)" * (found.solver == "iterative")
-    )
-    how = (
-        "at given variances"
-        if given
-        else f"fit by {'Monte Carlo ' * bool(found.monte_carlo)}{found.method.upper()}"
-    )
+    if not found.converged:
+        verdict = f"NOT CONVERGED after {steps} iterations"
+    elif given or found.moments:
+        verdict = "Solved"
+    else:
+        verdict = f"Converged after {steps} iterations"
+    rounds = f" ({found.rounds:,} rounds)" if found.solver == "iterative" else ""
+    lines.append(f"{verdict}; solver: {found.solver}{rounds}")
+    method = f"Monte Carlo {found.method.upper()}" if found.monte_carlo else found.method.upper()
+    how = "at given variances" if given else f"fit by {method}"
     return Section(f"Linear mixed model {how}", lines=lines)
 
 
 def _random(fit: Fit) -> Section:
-    found, rows, lines = fit.estimates, [], []
+    found, lines = fit.estimates, []
+    rows: list[dict[str, Any]] = []
     for name, matrix in found.covariances.items():
-        labels, changes = found.labels[name], fit.components.changes[name]
-        sd, errors = (
-            np.sqrt(np.abs(matrix.diagonal())),
-            np.linalg.norm(changes.diagonal(0, 1, 2), axis=0),
-        )
-        correlated = (
-            len(labels) <= MOST_CORRELATIONS and np.tril(matrix, -1).any() and not found.named[name]
-        )
+        size, named = len(matrix), found.named[name]
         distinct = fit.components.distinct(name)
-        levels = f"{len(found.effects[name]):,}" if name != RESIDUAL else ""
-        for i in distinct[:MOST_LEVELS]:
-            label = labels[i] if len(distinct) == len(labels) else f"{labels[i]}, ..."
-            scale = sd[i] * sd[:i]
-            pairs = zip(matrix[i], scale, strict=False) if correlated else ()
-            correlations = " ".join(f"{c / s:5.2f}" if s else "    ." for c, s in pairs)
-            label = "" if name == RESIDUAL and len(labels) == 1 else label
-            head = [name, label, levels] if i == 0 else ["", label, ""]
-            noise = [found.monte_carlo[name][i, i]] if found.monte_carlo else []
-            rows.append((head, matrix[i, i], errors[i] or np.nan, *noise, sd[i], correlations))
-        if len(distinct) > MOST_LEVELS or (not correlated and np.tril(matrix, -1).any()):
-            lines.append(f"{name} is {len(labels)} by {len(labels)}: see covariances()")
-        if named := found.named[name]:
-            values = [
-                f"{key} = {value:.4g}" for key, value in list(named.items())[:MOST_CORRELATIONS]
-            ]
-            lines.append(f"{name}: {', '.join(values)}")
-    heads, *columns, correlations = zip(*rows, strict=True)
-    width = max(map(len, correlations))
+        correlated = bool(np.tril(matrix, -1).any())
+        shown = correlated and size <= MOST_CORRELATIONS and not named
+        rows += _variance_rows(fit, name, distinct, shown)
+        if len(distinct) > MOST_LEVELS or (correlated and not shown):
+            lines.append(f"{name} is {size} by {size}: see covariances()")
+        if named:
+            values = [f"{key} = {value:.4g}" for key, value in named.items()]
+            lines.append(f"{name}: {', '.join(values[:MOST_CORRELATIONS])}")
+    columns = {title: [row[title] for row in rows] for title in rows[0]}
+    correlations = columns.pop("Corr")
     cells = [
-        [
-            "Group",
-            "Name",
-            "Levels",
-            "Variance",
-            "Std.Error",
-            *["MC.Error"] * bool(found.monte_carlo),
-            "Std.Dev.",
-            " Corr".ljust(width) if width else "",
-        ]
+        [title, *(own if isinstance(own[0], str) else numbers(own))]
+        for title, own in columns.items()
     ]
-    for head, *values, rest in zip(heads, *map(numbers, columns), correlations, strict=True):
-        cells.append([*head, *values, rest.ljust(width)])
-    return Section("Random effects", cells if width else [row[:-1] for row in cells], 2, lines)
+    if width := max(map(len, correlations)):
+        cells.append([text.ljust(width) for text in (" Corr", *correlations)])
+    return Section("Random effects", by_rows(cells), 2, lines)
+
+
+def _variance_rows(
+    fit: Fit, name: str, distinct: list[int], correlations: bool
+) -> Iterator[dict[str, Any]]:
+    """A term's rows in the table of random effects, by the columns' titles."""
+    found = fit.estimates
+    matrix, labels = found.covariances[name], found.labels[name]
+    sd = np.sqrt(np.abs(matrix.diagonal()))
+    errors = np.linalg.norm(fit.components.changes[name].diagonal(0, 1, 2), axis=0)
+    for i in distinct[:MOST_LEVELS]:
+        label = labels[i] if len(distinct) == len(labels) else f"{labels[i]}, ..."
+        row = {
+            "Group": name if i == 0 else "",
+            "Name": "" if name == RESIDUAL and len(labels) == 1 else label,
+            "Levels": f"{len(found.effects[name]):,}" if i == 0 and name != RESIDUAL else "",
+            "Variance": matrix[i, i],
+            "Std.Error": errors[i] or np.nan,
+        }
+        if found.monte_carlo:
+            row["MC.Error"] = found.monte_carlo[name][i, i]
+        pairs = zip(matrix[i, :i], sd[i] * sd[:i], strict=True)
+        texts = [f"{covariance / scale:5.2f}" if scale else "    ." for covariance, scale in pairs]
+        yield row | {"Std.Dev.": sd[i], "Corr": " ".join(texts) if correlations else ""}
 
 
 def listed_effects(fit: Fit) -> tuple[Ints, list[str]]:
     """The fixed effects that the summary lists, and a line for each term too wide to list."""
     shown, lines = [], []
-    for trait, (coding, kept) in enumerate(
-        zip(fit.layout.codings, fit.estimates.kept, strict=True)
-    ):
-        counts = np.diff(kept.searchsorted(coding.first))
+    for trait, coding in enumerate(fit.layout.codings):
+        counts = np.diff(fit.estimates.kept[trait].searchsorted(coding.first))
         shown.append((counts <= MOST_LEVELS).repeat(counts))
-        names = zip(fit.layout.prefixed(trait, coding.term_names()), counts, strict=True)
-        lines += [
-            f"{name}: {n:,} effects, listed in fixed_effects"
-            for name, n in names
-            if n > MOST_LEVELS
-        ]
+        names = fit.layout.prefixed(trait, coding.term_names())
+        for name, count in zip(names, counts, strict=True):
+            if count > MOST_LEVELS:
+                lines.append(f"{name}: {count:,} effects, listed in fixed_effects")
     return np.flatnonzero(np.concatenate(shown)), lines
 
 
@@ -198,11 +133,8 @@ def _fixed(fit: Fit) -> Section:
     table = fit.fixed_effects().iloc[rows]
     if fit.summary_df is None:
         table = table.assign(t=table["estimate"] / table["se"])
-        if (
-            len(rows)
-            and np.isfinite(fit.loglik)
-            and len(fit.estimates.held) < len(fit.estimates.labels)
-        ):
+        estimated = len(fit.estimates.held) < len(fit.estimates.labels)
+        if len(rows) and np.isfinite(fit.loglik) and estimated:
             lines.append('For p-values: fixed_effects(df="satterthwaite").')
     else:
         table = small_sample.tested(table["estimate"], table["se"], fit.summary_df)
@@ -210,48 +142,53 @@ def _fixed(fit: Fit) -> Section:
     return Section("Fixed effects", _coefficient_cells(table), 1, lines)
 
 
-def _columns(fit: Fit) -> tuple[dict[str, str], list[str]]:
-    """How each variable was read, and which of its levels look like slips of typing."""
-    layout, kinds, slips = fit.layout, dict[str, str](), []
+def _factors(layout: Layout) -> dict[str, pd.Index]:
+    """The levels of each grouping and of each factor."""
     factors = {term.spec.group: layout.levels[name] for name, term in layout.terms.items()}
-    for formula, known in zip(layout.formulas, layout.variables, strict=True):
+    for known in layout.variables:
         factors |= {text: pd.Index(own.labels) for text, own in known.items() if own.is_factor}
+    return factors
+
+
+def _columns(layout: Layout, factors: dict[str, pd.Index]) -> Section:
+    """How each variable was read."""
+    kinds: dict[str, str] = {}
+    for formula in layout.formulas:
         for node in (formula.response, *formula.variables()):
-            names = [] if node.text in factors else node.names()
-            kinds |= {name: "number" for name in names if name not in CONSTANTS}
+            if node.text not in factors:
+                kinds |= {name: "number" for name in node.names() if name not in CONSTANTS}
+    kinds |= {name: f"factor of {len(levels):,} levels" for name, levels in factors.items()}
+    # An entry's own spaces are hidden, so that lines break only between entries.
+    text = "; ".join(f"{name}: {kind}".replace(" ", "\0") for name, kind in kinds.items())
+    lines = textwrap.wrap(text, 96, break_long_words=False, break_on_hyphens=False)
+    return Section("Columns", lines=[line.replace("\0", " ") for line in lines])
+
+
+def _slips(factors: dict[str, pd.Index]) -> list[str]:
+    """Notes on levels that look like slips of typing."""
+    notes = []
     for name, levels in factors.items():
-        kinds[name] = f"factor of {len(levels):,} levels"
-        plain = (
-            levels.str.lower().str.replace(" ", "").str.rstrip(".")
-            if len(levels) < MOST_COMPARED
-            else levels[:0]
-        )
+        if len(levels) >= MOST_COMPARED:
+            continue
+        plain = levels.str.lower().str.replace(" ", "").str.rstrip(".")
         if len(plain.unique()) < len(plain):
-            alike = levels[plain == plain[plain.duplicated()][0]]
-            slips.append(
-                f"Levels of {name} differ only by case or spaces, and are kept apart: "
-                f"{listing(alike)}."
+            alike = listing(levels[plain == plain[plain.duplicated()][0]])
+            notes.append(
+                f"Levels of {name} differ only by case or spaces, and are kept apart: {alike}."
             )
-    return kinds, slips
+    return notes
 
 
 def _moments(fit: Fit) -> Section:
     if not (moments := fit.estimates.moments):
         return Section("")
     table = tests.one_way_table(moments)
-    cells = zip(
-        table.index,
-        table["df"].astype(str),
-        *(numbers(table[c]) for c in table.columns[1:]),
-        strict=True,
-    )
-    lines = [f"The moment estimate between groups is {moments['sigma2_b']:.6g}, truncated to 0."]
-    return Section(
-        "Analysis of variance",
-        [["", *table], *map(list, cells)],
-        1,
-        lines * (moments["sigma2_b"] < 0),
-    )
+    columns = [["", *table.index], ["df", *table["df"].astype(str)]]
+    columns += [[name, *numbers(table[name])] for name in table.columns[1:]]
+    lines = []
+    if (between := moments["sigma2_b"]) < 0:
+        lines.append(f"The moment estimate between groups is {between:.6g}, truncated to 0.")
+    return Section("Analysis of variance", by_rows(columns), 1, lines)
 
 
 def _coefficient_cells(table: pd.DataFrame) -> list[list[str]]:
@@ -264,12 +201,9 @@ def _coefficient_cells(table: pd.DataFrame) -> list[list[str]]:
         if key in table:
             columns[key] = ["" if np.isnan(value) else format(value, style) for value in table[key]]
     if "p" in table:
-        columns["p"] = [
-            "<1e-16" if p < 1e-16 else text
-            for p, text in zip(table["p"], columns["p"], strict=True)
-        ]
-    columns = {key: column for key, column in columns.items() if any(column)}
-    return [list(columns), *map(list, zip(*columns.values(), strict=True))] if len(table) else []
+        for i in np.flatnonzero(table["p"] < 1e-16):
+            columns["p"][i] = "<1e-16"
+    return by_rows([title, *column] for title, column in columns.items() if any(column))
 
 
 def _notes(fit: Fit) -> list[str]:
