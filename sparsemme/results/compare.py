@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,6 +25,18 @@ def compare(*fits: Fit) -> pd.DataFrame:
     Fits whose fixed parts differ are refitted by ML. `p` allows for variances that are tested at
     zero, and `p_chisq` is the plain chi-square's. Fits that are not nested have no test.
     """
+    _check_comparable(fits)
+    if not _same_fixed_parts(fits):
+        fits = tuple(fit.by_ml for fit in fits)
+    order = sorted(range(len(fits)), key=lambda i: fits[i].estimates.parameters)
+    ranked = [fits[i] for i in order]
+    rows = [_description(ranked[0])]
+    rows += [_description(fit) | _ratio_test(before, fit) for before, fit in pairwise(ranked)]
+    columns = ["formula", "method", "npar", "loglik", "aic", "bic", "chisq", "df", "p", "p_chisq"]
+    return pd.DataFrame(rows, pd.Index([i + 1 for i in order], name="fit"), columns)
+
+
+def _check_comparable(fits: Sequence[Fit]) -> None:
     if len(fits) < 2 or not all(isinstance(fit, Fit) for fit in fits):
         raise InputError("compare takes two or more fits")
     if any(fit.estimates.method == "anova" or math.isnan(fit.loglik) for fit in fits):
@@ -35,38 +50,41 @@ def compare(*fits: Fit) -> pd.DataFrame:
                 f"fits 1 and {number} are not on the same rows, response and weights: they have "
                 f"{fits[0].nobs:,} and {fit.nobs:,} observations"
             )
+
+
+def _same_fixed_parts(fits: Sequence[Fit]) -> bool:
+    """Likelihoods compare as they are only for one method, one X and the same offsets."""
     fixed_parts = {
         (fit.estimates.method, *fit.fixed_names, *(f.offsets for f in fit.layout.formulas))
         for fit in fits
     }
     constants = [sum(basis.log_determinant for basis in f.posterior.model.fixed) for f in fits]
-    alike = len(fixed_parts) == 1 and np.allclose(constants, constants[0], rtol=0, atol=1e-8)
-    ranked = sorted(
-        enumerate(fits if alike else [f.by_ml for f in fits], 1),
-        key=lambda p: p[1].estimates.parameters,
-    )
-    rows = []
-    for (_, before), (_, fit) in zip([ranked[0], *ranked], ranked, strict=False):
-        found = fit.estimates
-        row = {
-            "formula": "; ".join(found.formula),
-            "method": found.method,
-            "npar": found.parameters,
-        }
-        row |= {"loglik": fit.loglik, "aic": fit.aic, "bic": fit.bic}
-        df = found.parameters - before.estimates.parameters
-        if df > 0 and nested(before.posterior.model, fit.posterior.model):
-            statistic = max(2 * (fit.loglik - before.loglik), 0.0)
-            bounded = min(max(_variances(fit) - _variances(before), 0), df)
-            row |= {
-                "chisq": statistic,
-                "df": df,
-                "p": _mixture(statistic, df, bounded),
-                "p_chisq": _mixture(statistic, df, 0),
-            }
-        rows.append(row)
-    columns = ["formula", "method", "npar", "loglik", "aic", "bic", "chisq", "df", "p", "p_chisq"]
-    return pd.DataFrame(rows, pd.Index([number for number, _ in ranked], name="fit"), columns)
+    return len(fixed_parts) == 1 and np.allclose(constants, constants[0], rtol=0, atol=1e-8)
+
+
+def _description(fit: Fit) -> dict[str, Any]:
+    return {
+        "formula": "; ".join(fit.estimates.formula),
+        "method": fit.estimates.method,
+        "npar": fit.estimates.parameters,
+        "loglik": fit.loglik,
+        "aic": fit.aic,
+        "bic": fit.bic,
+    }
+
+
+def _ratio_test(small: Fit, large: Fit) -> dict[str, Any]:
+    df = large.estimates.parameters - small.estimates.parameters
+    if df <= 0 or not nested(small.posterior.model, large.posterior.model):
+        return {}
+    statistic = max(2 * (large.loglik - small.loglik), 0.0)
+    bounded = min(max(_variances(large) - _variances(small), 0), df)
+    return {
+        "chisq": statistic,
+        "df": df,
+        "p": _mixture(statistic, df, bounded),
+        "p_chisq": _mixture(statistic, df, 0),
+    }
 
 
 def _rows(model: Model) -> tuple[Floats, Floats]:
@@ -89,9 +107,9 @@ def _mixture(statistic: float, df: int, bounded: int) -> float:
     (Stram and Lee), and for several if their estimates are independent."""
     if statistic < 1e-7:
         return 1.0
-    tails = [
-        special.chdtrc(df - lost, statistic) if lost < df else 0.0 for lost in range(bounded + 1)
-    ]
-    return float(
-        sum(math.comb(bounded, lost) * tail for lost, tail in enumerate(tails)) / 2**bounded
+    tails = (
+        math.comb(bounded, lost) * special.chdtrc(df - lost, statistic)
+        for lost in range(bounded + 1)
+        if lost < df
     )
+    return float(sum(tails) / 2**bounded)

@@ -25,25 +25,20 @@ class Components:
     def table(self) -> pd.DataFrame:
         rows: dict[str, tuple[str, str, str, float, float]] = {}
         for name, matrix in self.estimates.covariances.items():
-            labels, errors = (
-                self.estimates.labels[name],
-                np.sqrt((self.changes[name] ** 2).sum(axis=0)),
-            )
-            listed = np.tril((matrix != 0) | (errors > 0)) & (not self.estimates.named[name])
+            labels, named = self.estimates.labels[name], self.estimates.named[name]
+            errors = np.sqrt((self.changes[name] ** 2).sum(axis=0))
+            listed = np.tril((matrix != 0) | (errors > 0))
+            if named:  # its named parameters stand for the covariances
+                listed[...] = False
             distinct = self.distinct(name)
             listed[distinct, distinct] = True
             for i, j in zip(*listed.nonzero(), strict=True):
                 which = labels[i] if i == j else f"{labels[j]}, {labels[i]}"
                 key = f"{name}: {which}" if len(labels) > 1 else name
                 rows[key] = (name, labels[j], labels[i], matrix[i, j], errors[i, j] or np.nan)
-            for key, value in self.estimates.named[name].items():
-                rows[f"{name}: {key}"] = (
-                    name,
-                    key,
-                    "",
-                    value,
-                    self.named_errors[name][key] or np.nan,
-                )
+            for key, value in named.items():
+                error = self.named_errors[name][key] or np.nan
+                rows[f"{name}: {key}"] = (name, key, "", value, error)
         columns = ["term", "first", "second", "estimate", "se"]
         table = pd.DataFrame(list(rows.values()), pd.Index(rows, name="component"), columns)
         if noise := self.estimates.monte_carlo:
@@ -59,11 +54,14 @@ class Components:
             table["untruncated"] = [moments["sigma2_b"], moments["MSW"]]
         return table
 
+    def variances(self, name: str) -> Floats:
+        """A term's variances in the first row, and below them their changes."""
+        estimate = self.estimates.covariances[name].diagonal()
+        return np.vstack([estimate, self.changes[name].diagonal(0, 1, 2)])
+
     def distinct(self, name: str) -> list[int]:
         """A term's positions, less those whose variance is tied to the one before."""
-        values = np.vstack(
-            [self.estimates.covariances[name].diagonal(), self.changes[name].diagonal(0, 1, 2)]
-        )
+        values = self.variances(name)
         tied = np.isclose(values[:, 1:], values[:, :-1], rtol=1e-12, atol=0).all(axis=0)
         return np.flatnonzero(~np.append(False, tied & values[1:, 1:].any(axis=0))).tolist()
 
@@ -72,10 +70,11 @@ class Components:
     ) -> pd.Series | pd.DataFrame:
         labels = self.estimates.labels
         sample = function(labelled(self.estimates.covariances, labels))
-        index = sample.index if isinstance(sample, pd.Series) else None
-        index = (
-            pd.MultiIndex.from_product(sample.axes) if isinstance(sample, pd.DataFrame) else index
-        )
+        index = None
+        if isinstance(sample, pd.Series):
+            index = sample.index
+        elif isinstance(sample, pd.DataFrame):
+            index = pd.MultiIndex.from_product(sample.axes)
         return with_errors(*self.delta(lambda m: function(labelled(m, labels))), index)
 
     def correlations(self, name: str) -> pd.DataFrame:

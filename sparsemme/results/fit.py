@@ -33,7 +33,8 @@ from sparsemme.results import (
     tests,
 )
 from sparsemme.results.estimates import Estimates, Uncertainty
-from sparsemme.results.summary import Summary, listed_effects, summarise
+from sparsemme.results.sections import Summary
+from sparsemme.results.summary import listed_effects, summarise
 
 Tabular: TypeAlias = pd.Series | pd.DataFrame
 
@@ -100,7 +101,8 @@ class Fit:
         if cluster is None:
             matrix = self.uncertainty.fixed_covariance(self.unit_rows)
         else:
-            matrix = np.inner(*[robust.influences(self.posterior, self.unit_rows, cluster)] * 2)
+            pulls = robust.influences(self.posterior, self.unit_rows, cluster)
+            matrix = np.inner(pulls, pulls)
         return pd.DataFrame(matrix, self.fixed_names, self.fixed_names)
 
     def anova(self, type: int = 3, df: str | None = "satterthwaite") -> pd.DataFrame:
@@ -214,9 +216,8 @@ class Fit:
         Reliability is 1 - pev / ((1 + F) variance); "unadjusted" leaves out 1 + F, and False
         spares the work of `pev` altogether.
         """
-        return genetics.breeding_values(
-            self, genetics.genetic_term(self, term), at, total, reliability
-        )
+        name = genetics.genetic_term(self, term)
+        return genetics.breeding_values(self, name, at, total, reliability)
 
     def heritability(
         self, term: str | None = None, *, at: Any = None, multiple: float | None = None
@@ -234,9 +235,8 @@ class Fit:
 
     def variance(self, term: str | None = None, *, at: Any = None) -> Tabular:
         """The variance that a term adds to a record, by trait and by row of `at`."""
-        return genetics.share_of_variance(
-            self, genetics.genetic_parts(self, term, 1.0), at, whole=False
-        )
+        parts = genetics.genetic_parts(self, term, 1.0)
+        return genetics.share_of_variance(self, parts, at, whole=False)
 
     def marker_effects(self, term: str | None = None) -> pd.DataFrame:
         """By marker, the `effect` of one more copy of its `allele`; or a column a coefficient."""
@@ -290,13 +290,12 @@ class Fit:
 
     def simulate(self, n: int | None = None, seed: int | None = None) -> Tabular:
         """A response drawn from the fitted model, with new random effects; or `n`, in columns."""
-        posterior, seed = self.posterior, self._seed(seed, 1 if n is None else n)
-        model, draws = posterior.model, []
+        seed = self._seed(seed, 1 if n is None else n)
+        model, draws = self.posterior.model, []
         for index in range(n or 1):
-            change = bootstrap.draw(posterior, seed, index) - model.problem.y
-            draws.append(
-                self._by_row(model.response + change / model.row_scale, self.layout.traits[0])
-            )
+            change = bootstrap.draw(self.posterior, seed, index) - model.problem.y
+            response = model.response + change / model.row_scale
+            draws.append(self._by_row(response, self.layout.traits[0]))
         return draws[0] if n is None else pd.concat(draws, axis=1, keys=range(n))
 
     def bootstrap(
@@ -308,9 +307,8 @@ class Fit:
         """
         posterior = self.posterior
         names = [*self.fixed_names, *parameters.smooth(posterior.model, posterior.point.phi)]
-        return pd.DataFrame(
-            bootstrap.bootstrap(posterior, n, self._seed(seed, n), executor), columns=names
-        )
+        draws = bootstrap.bootstrap(posterior, n, self._seed(seed, n), executor)
+        return pd.DataFrame(draws, columns=names)
 
     def refit(self, response: Any) -> Fit:
         """The same model and analysis for a new response, with a value for each row given."""
@@ -337,9 +335,8 @@ class Fit:
         rows = self.unit_rows[listed_effects(self)[0]]
         if not (self.converged and small_sample.is_cheap(self.posterior, rows.shape[0])):
             return None
-        return np.asarray(
-            small_sample.t_table(self.posterior, self.beta, rows, "satterthwaite")["df"]
-        )
+        table = small_sample.t_table(self.posterior, self.beta, rows, "satterthwaite")
+        return np.asarray(table["df"])
 
     @lazy
     def by_ml(self) -> Fit:
@@ -360,10 +357,10 @@ class Fit:
 
     @lazy
     def kept(self) -> Ints:
-        firsts = np.cumsum([0, *map(len, self.estimates.beta)])
-        return np.concatenate(
-            [own + first for own, first in zip(self.estimates.kept, firsts, strict=False)]
-        )
+        """The places in `beta` that are not aliased."""
+        firsts = np.cumsum([0, *map(len, self.estimates.beta[:-1])])
+        pairs = zip(self.estimates.kept, firsts, strict=True)
+        return np.concatenate([own + first for own, first in pairs])
 
     @lazy
     def unit_rows(self) -> Sparse:
@@ -372,10 +369,10 @@ class Fit:
 
     @lazy
     def errors(self) -> Floats:
+        """The residuals of the problem's rows, in the response's units."""
         model, x = self.posterior.model, self.posterior.point.solution.x
-        return np.asarray(
-            (model.problem.y - model.problem.design.times(x[None])[0]) / model.row_scale
-        )
+        scaled = model.problem.y - model.problem.design.times(x[None])[0]
+        return np.asarray(scaled / model.row_scale)
 
     def _by_row(self, values: Floats, name: str) -> Tabular:
         """Values of the problem's rows under the table's index, NaN where a row was dropped."""

@@ -39,10 +39,9 @@ def loadings(layout: Layout, name: str, at: Any) -> Loadings:
                 f"at={{{nodes[0].names()[0]!r}: [...]}}"
             )
         coded = layout.code(share.trait, Evaluator(table, layout.learnt), nodes)
+        covariates = share.covariates(coded, table.size)
         for member in range(len(share.spec.members)):
-            weights[share.trait, member, :, share.span(member)] = share.covariates(
-                coded, table.size
-            )
+            weights[share.trait, member, :, share.span(member)] = covariates
     single = table.frame.shape[1] == 1
     return Loadings(weights, pd.Index(table.frame.iloc[:, 0]) if single else table.frame.index)
 
@@ -55,30 +54,26 @@ def _index(*axes: tuple[str, Any]) -> pd.Index:
         return pd.Index(labels[0], name=names[0])
     sizes = [len(own) for own in labels]
     if all(pd.Index(own).is_unique for own in labels[1:]):  # spares sorting millions of ids
-        return pd.MultiIndex(
-            labels, np.indices(sizes).reshape(len(sizes), -1), names=names, verify_integrity=False
-        )
+        codes = np.indices(sizes).reshape(len(sizes), -1)
+        return pd.MultiIndex(labels, codes, names=names, verify_integrity=False)
     return pd.MultiIndex.from_product(labels, names=names)
 
 
 def genetic_term(fit: Fit, term: str | None) -> str:
     """The named term; else the related one, or among several the one on the animal itself."""
     related = {fit.layout.terms[name].spec.group: name for name in reversed(fit.estimates.related)}
-    if term is None and related:
-        term = (
-            related.get(usual_column(related, "animal") or "")
-            if len(related) > 1
-            else related.popitem()[1]
-        )
+    if term is None and len(related) == 1:
+        (term,) = related.values()
+    elif term is None and (group := usual_column(related, "animal")):
+        term = related[group]
     return fit.layout.term(term).name
 
 
 def genetic_parts(fit: Fit, term: str | None, multiple: float | None) -> dict[str, float]:
     """The genetic term, with the others that `||` split from it, and their multiples."""
-    name, terms, related = genetic_term(fit, term), fit.layout.terms, fit.estimates.related
-    names = (
-        [other for other in related if terms[other].spec.group == name] if name in related else []
-    )
+    name = genetic_term(fit, term)
+    terms, related = fit.layout.terms, fit.estimates.related
+    names = [other for other in related if name in related and terms[other].spec.group == name]
     if multiple is not None and not multiple > 0:
         raise InputError(f"multiple must be positive, not {multiple!r}")
     return dict.fromkeys(names or [name], multiple or related.get(name, 1.0))
@@ -89,7 +84,8 @@ def breeding_values(
 ) -> pd.DataFrame:
     layout, found = fit.layout, fit.estimates
     term, values = layout.terms[name], found.effects[name]
-    weights, axes = np.eye(values.shape[1]), [("coefficient", term.coefficients)]
+    weights = np.eye(values.shape[1])
+    axes: list[tuple[str, Any]] = [("coefficient", term.coefficients)]
     if at is not None:
         weights, rows = loadings(layout, name, at)
         members = [member[0].text for member in term.spec.members]
@@ -105,28 +101,28 @@ def breeding_values(
     diagonal, inbreeding = fit.uncertainty.relatives(name) if name in found.related else unrelated
     columns = {"ebv": (values @ weights.T).ravel()}
     if reliability:
-        # With fixed groups an error variance would depend on the choice of base, so there is none.
-        pev = np.full((len(values), len(weights)), np.nan)
-        if name not in layout.groups:
-            pev = np.einsum(
-                "lij,ri,rj->lr",
-                fit.uncertainty.effect_errors(name),
-                weights,
-                weights,
-                optimize=len(weights) > 3,
-            )
-        if reliability is not True and choose("reliability", str(reliability), ["unadjusted"]):
+        if reliability is not True:
+            choose("reliability", str(reliability), ["unadjusted"])
             diagonal = np.ones(len(values))
-        variance = np.outer(diagonal, ((weights @ found.covariances[name]) * weights).sum(axis=1))
-        share = np.divide(pev, variance, out=np.ones(pev.shape), where=variance > 0)
-        columns |= {
-            "pev": pev.ravel(),
-            "reliability": np.where(share > 1 - 1e-12, 0.0, 1 - share.clip(0)).ravel(),
-        }
+        columns |= _reliabilities(fit, name, weights, diagonal)
     columns["inbreeding"] = inbreeding.repeat(len(weights))
     if reliability and found.solver == "iterative":
         columns["approximate"] = np.ones(len(columns["ebv"]), bool)
     return pd.DataFrame(columns, _index(("id", layout.levels[name]), *axes), copy=False)
+
+
+def _reliabilities(fit: Fit, name: str, weights: Floats, diagonal: Floats) -> dict[str, Floats]:
+    """For each level and each row w of the weights, pev = w' E w and 1 - pev / (K_ii w' S w)."""
+    if name in fit.layout.groups:  # an error variance would depend on the choice of base
+        pev = np.full((len(diagonal), len(weights)), np.nan)
+    else:
+        errors = fit.uncertainty.effect_errors(name)
+        pev = np.einsum("lij,ri,rj->lr", errors, weights, weights, optimize=len(weights) > 3)
+    own = ((weights @ fit.estimates.covariances[name]) * weights).sum(axis=1)
+    variance = np.outer(diagonal, own)
+    share = np.divide(pev, variance, out=np.ones(pev.shape), where=variance > 0)
+    reliability = np.where(share > 1 - 1e-12, 0.0, 1 - share.clip(0))
+    return {"pev": pev.ravel(), "reliability": reliability.ravel()}
 
 
 def share_of_variance(
@@ -140,20 +136,19 @@ def share_of_variance(
     layout, found = fit.layout, fit.estimates
     weights = {name: loadings(layout, name, at) for name in (layout.terms if whole else parts)}
     # The residual's positions by trait; one will do where their variances are tied.
-    changes = np.vstack(
-        [found.covariances[RESIDUAL].diagonal(), fit.components.changes[RESIDUAL].diagonal(0, 1, 2)]
-    )
-    positions = np.arange(len(changes.T)).reshape(-1, len(layout.formulas)).T
-    if not whole or np.allclose(
-        changes[:, positions], changes[:, positions[:, :1]], rtol=1e-12, atol=0
-    ):
+    variances = fit.components.variances(RESIDUAL)
+    positions = np.arange(variances.shape[1]).reshape(-1, len(layout.formulas)).T
+    by_trait = variances[:, positions]
+    if not whole or np.allclose(by_trait, by_trait[..., :1], rtol=1e-12, atol=0):
         positions = positions[:, :1]
 
     def ratio(matrices: dict[str, Floats]) -> Floats:
-        above, below = np.zeros(1), matrices[RESIDUAL].diagonal()[positions][:, None, :]
+        above = np.zeros(1)
+        below = matrices[RESIDUAL].diagonal()[positions][:, None, :]
         for name, (w, _) in weights.items():
             among = np.einsum("tarc,cd,tbrd->trab", w, matrices[name], w)[..., None]
-            own, related = among.trace(axis1=2, axis2=3), 0.5 * (name in found.related)
+            own = among.trace(axis1=2, axis2=3)
+            related = 0.5 if name in found.related else 0.0
             below = below + own + related * (among.sum(axis=(2, 3)) - own)
             above = above + parts.get(name, 0.0) * among[:, :, 0, 0]
         return above / below if whole else above

@@ -25,6 +25,11 @@ def cutoff(level: float, df: Floats | float = np.inf) -> Floats:
     return np.asarray(special.stdtrit(df, (1 + level) / 2))
 
 
+def normal_limits(level: float) -> Floats:
+    z = float(cutoff(level))
+    return np.array([-z, z])
+
+
 def confint(
     fit: Fit,
     method: str,
@@ -34,45 +39,38 @@ def confint(
     executor: Executor | None,
     seed: int | None,
 ) -> pd.DataFrame:
-    method, z = (
-        choose("method", method, ["wald", "profile", "bootstrap"]),
-        float(cutoff(level)) * np.array([-1, 1]),
-    )
-    fixed = fit.fixed_effects()
-    known = [
-        *fixed.index,
-        *(parameters.smooth(fit.posterior.model, fit.posterior.point.phi) if fit.is_live else ()),
-    ]
-    names = known if names is None else [names] if isinstance(names, str) else list(names)
-    for name in set(names) - set(known):
+    method = choose("method", method, ["wald", "profile", "bootstrap"])
+    z = normal_limits(level)
+    names = _chosen(fit, names)
+    if method == "bootstrap":
+        draws = fit.bootstrap(n, executor, seed)[names]
+        limits = draws.quantile([(1 - level) / 2, (1 + level) / 2]).T
+    elif method == "profile":
+        limits = [_profile_limits(fit, name, z) for name in names]
+    else:
+        fixed = fit.fixed_effects()
+        around = fixed["estimate"].to_numpy()[:, None] + np.outer(fixed["se"], z)
+        table = dict(zip(fixed.index, around, strict=True))
+        if fit.is_live:
+            table |= _wald(fit, z)
+        limits = [table[name] for name in names]
+    index = pd.Index(names, name="parameter")
+    return pd.DataFrame(np.asarray(limits).reshape(-1, 2), index, ["lower", "upper"])
+
+
+def _chosen(fit: Fit, names: Sequence[str] | None) -> list[str]:
+    known = list(fit.fixed_names)
+    if fit.is_live:
+        known += parameters.smooth(fit.posterior.model, fit.posterior.point.phi)
+    if names is None:
+        return known
+    names = [names] if isinstance(names, str) else list(names)
+    if strays := set(names) - set(known):
+        name = strays.pop()
         if not fit.is_live:
             raise InputError(f"{name!r} is not a fixed effect, and a saved fit has no other limits")
         raise unknown("parameter", name, known)
-    if method == "bootstrap":
-        limits = (
-            fit.bootstrap(n, executor, seed)[names].quantile([(1 - level) / 2, (1 + level) / 2]).T
-        )
-    elif method == "profile":
-        limits = [
-            [_limit(fit, name, found, c) for c in z]
-            for name in names
-            for found in [profile_of(fit, name)]
-        ]
-    else:
-        table = dict(
-            zip(
-                fixed.index,
-                fixed["estimate"].to_numpy()[:, None] + np.outer(fixed["se"], z),
-                strict=True,
-            )
-        )
-        table |= _wald(fit, z) if fit.is_live else {}
-        limits = [table[name] for name in names]
-    return pd.DataFrame(
-        np.reshape(np.asarray(limits), (-1, 2)),
-        pd.Index(names, name="parameter"),
-        ["lower", "upper"],
-    )
+    return names
 
 
 def _wald(fit: Fit, z: Floats) -> dict[str, Floats]:
@@ -84,17 +82,13 @@ def _wald(fit: Fit, z: Floats) -> dict[str, Floats]:
     ]
     for name, value in parameters.smooth(posterior.model, posterior.point.estimate).items():
         error = float(np.linalg.norm([own[name].imag / COMPLEX_STEP for own in moved]))
+        found[name] = np.full(2, np.nan)
         if parameters.squared(name):
-            found[name] = (
-                value**0.5 * np.exp((z * error / value / 2).clip(-50, 50))
-                if value > 1e-12 * error
-                else z * np.nan
-            )
+            if value > 1e-12 * error:
+                found[name] = value**0.5 * np.exp((z * error / value / 2).clip(-50, 50))
         elif name.startswith(("cor_", "rho")):
-            inside = abs(value) < 1 - 1e-9 and error > 0
-            found[name] = (
-                np.tanh(np.arctanh(value) + z * error / (1 - value**2)) if inside else z * np.nan
-            )
+            if abs(value) < 1 - 1e-9 and error > 0:
+                found[name] = np.tanh(np.arctanh(value) + z * error / (1 - value**2))
         else:
             found[name] = value + z * error
     return found
@@ -112,10 +106,9 @@ def profile_of(fit: Fit, name: str) -> profile.Profile:
     )
 
 
-def _limit(fit: Fit, name: str, found: profile.Profile, z: float) -> float:
-    limit = found.limit(z)
-    return (
-        float(max(limit, 0.0) ** 0.5)
-        if parameters.squared(name) and name not in fit.fixed_names
-        else limit
-    )
+def _profile_limits(fit: Fit, name: str, z: Floats) -> list[float]:
+    found = profile_of(fit, name)
+    limits = [found.limit(side) for side in z]
+    if parameters.squared(name) and name not in fit.fixed_names:
+        return [max(limit, 0.0) ** 0.5 for limit in limits]
+    return limits

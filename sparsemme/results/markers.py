@@ -26,19 +26,16 @@ def _effects(fit: Fit, name: str) -> tuple[dict[str, Any], list[str]]:
 
 def marker_effects(fit: Fit, name: str) -> pd.DataFrame:
     found, columns = _effects(fit, name)
-    table = pd.DataFrame(
-        found["effects"],
-        pd.Index(found["markers"], name="marker"),
-        columns or ["effect"],
-        copy=True,
-    )
+    index = pd.Index(found["markers"], name="marker")
+    table = pd.DataFrame(found["effects"], index, columns or ["effect"], copy=True)
     return table.assign(
         allele=found["counted"], other_allele=found["other"], frequency=found["frequency"]
     )
 
 
 def genomic_values(fit: Fit, name: str, genotypes: Any) -> pd.DataFrame:
-    (found, columns), calls = _effects(fit, name), read_calls(genotypes)
+    found, columns = _effects(fit, name)
+    calls = read_calls(genotypes)
     markers = pd.Index(found["markers"])
     place = positions(markers, calls.markers)
     if (place >= 0).mean() < LEAST_SHARED:
@@ -50,24 +47,24 @@ def genomic_values(fit: Fit, name: str, genotypes: Any) -> pd.DataFrame:
     old = np.array([found["counted"], found["other"]])[:, shared]
     new = np.array([calls.counted, calls.other])[:, place[shared]]
 
-    def fits(order: Any) -> Any:
-        """Whether the new alleles, in this order, can be the old ones."""
-        unknown, crossed = (old == "") | (order == ""), (old == order[::-1]) & (old != "")
-        return ((old == order) | unknown).all(axis=0) & ~crossed.any(axis=0)
-
-    flipped = ~fits(new)
-    if (clash := flipped & ~fits(new[::-1])).any():
+    flipped = ~_compatible(old, new)
+    clash = flipped & ~_compatible(old, new[::-1])
+    if clash.any():
         j = int(clash.argmax())
         raise InputError(
-            f"marker {markers[shared[j]]!r} has the alleles {'/'.join(new[:, j])}, and had "
-            f"{'/'.join(old[:, j])} in the fit"
+            f"marker {markers[shared[j]]!r} has the alleles {'/'.join(new[:, j])}, "
+            f"and had {'/'.join(old[:, j])} in the fit"
         )
-    frequency, effects = (
-        found["frequency"][shared],
-        found["effects"][shared] * np.where(flipped, -1, 1)[:, None],
-    )
-    centred = calls.centred(
-        np.arange(len(calls.ids)), place[shared], np.where(flipped, 1 - frequency, frequency)
-    )
+    frequency = found["frequency"][shared]
+    frequency = np.where(flipped, 1 - frequency, frequency)
+    effects = found["effects"][shared] * np.where(flipped, -1, 1)[:, None]
+    centred = calls.centred(np.arange(len(calls.ids)), place[shared], frequency)
     values = found["mean"] + sum(z @ effects[span] for span, z in centred)
     return pd.DataFrame(values, calls.ids.rename("id"), columns or ["ebv"])
+
+
+def _compatible(old: Any, new: Any) -> Any:
+    """By marker, whether the new counted and other alleles can be the old; "" is unknown."""
+    agree = (old == new) | (old == "") | (new == "")
+    crossed = (old == new[::-1]) & (old != "")
+    return agree.all(axis=0) & ~crossed.any(axis=0)

@@ -28,15 +28,14 @@ INK, GUIDE = "#1f5f8b", {"color": "0.55", "linewidth": 0.8, "zorder": 0}
 
 def plot(fit: Fit, kind: str, ax: Any, options: dict[str, Any]) -> Any:
     draw = KINDS[choose("plot", kind.replace("-", "").replace(" ", "_"), KINDS)]
-    for key in (
-        options.keys() - (known := [*signature(draw).parameters][2:]) if draw is not means else ()
-    ):
-        raise unknown(f"option of the {kind} plot:", key, known)
+    known = list(signature(draw).parameters)[2:]
+    for key in options:
+        if key not in known and draw is not means:  # which hands the others on
+            raise unknown(f"option of the {kind} plot:", key, known)
     with optional("matplotlib", "plot").rc_context({"text.parse_math": False}):  # labels stay text
         if ax is None:
-            ax = optional("matplotlib.pyplot", "plot").subplots(
-                figsize=(6.4, 4.4), layout="constrained"
-            )[1]
+            pyplot = optional("matplotlib.pyplot", "plot")
+            _, ax = pyplot.subplots(figsize=(6.4, 4.4), layout="constrained")
         ax.spines[["top", "right"]].set_visible(False)
         draw(fit, ax, **options)
     return ax.figure
@@ -44,17 +43,13 @@ def plot(fit: Fit, kind: str, ax: Any, options: dict[str, Any]) -> Any:
 
 def _standardised(fit: Fit, trait: str | None) -> tuple[Floats, Floats]:
     """One trait's fitted values, and residuals over their own standard deviations."""
-    model, units, point = fit.posterior.model, fit.posterior.problem.units, fit.posterior.point
-    span = model.stack.span(
-        0 if trait is None else fit.layout.traits.index(choose("trait", trait, fit.layout.traits))
-    )
-    position = np.zeros(fit.nobs, int) if units is None else units.position
-    variance = model.residual.structure.entries(
-        point.phi[model.problem.slices[-1]], position, position
-    )
-    return (model.response - fit.errors)[span], (fit.errors * model.row_scale / np.sqrt(variance))[
-        span
-    ]
+    model, problem, traits = fit.posterior.model, fit.posterior.problem, fit.layout.traits
+    span = model.stack.span(0 if trait is None else traits.index(choose("trait", trait, traits)))
+    position = np.zeros(fit.nobs, int) if problem.units is None else problem.units.position
+    phi = fit.posterior.point.phi[problem.slices[-1]]
+    variance = model.residual.structure.entries(phi, position, position)
+    standardised = fit.errors * model.row_scale / np.sqrt(variance)
+    return (model.response - fit.errors)[span], standardised[span]
 
 
 def _spread_out(size: int, most: int) -> Floats:
@@ -67,10 +62,8 @@ def _spread_out(size: int, most: int) -> Floats:
 def residuals(fit: Fit, ax: Any, trait: str | None = None) -> None:
     fitted, scaled = (own[:: 1 + len(own) // MOST_BINNED] for own in _standardised(fit, trait))
     if len(fitted) > MOST_POINTS:
-        ax.figure.colorbar(
-            ax.hexbin(fitted, scaled, gridsize=50, bins="log", mincnt=1, cmap="viridis_r"),
-            label="rows",
-        )
+        bins = ax.hexbin(fitted, scaled, gridsize=50, bins="log", mincnt=1, cmap="viridis_r")
+        ax.figure.colorbar(bins, label="rows")
     else:
         ax.scatter(fitted, scaled, s=12, color=INK, alpha=0.6, linewidths=0)
     ax.axhline(0, **GUIDE)
@@ -78,13 +71,11 @@ def residuals(fit: Fit, ax: Any, trait: str | None = None) -> None:
 
 
 def qq(fit: Fit, ax: Any, term: str | None = None, trait: str | None = None) -> None:
-    values = np.sort(
-        _standardised(fit, trait)[1] if term is None else fit.random_effects(term).iloc[:, 0]
-    )
+    values = _standardised(fit, trait)[1] if term is None else fit.random_effects(term).iloc[:, 0]
+    values = np.sort(values)
     ranks = _spread_out(len(values), MOST_POINTS // 3)
-    ax.scatter(
-        special.ndtri((ranks + 0.5) / len(values)), values[ranks], s=12, color=INK, linewidths=0
-    )
+    quantiles = special.ndtri((ranks + 0.5) / len(values))
+    ax.scatter(quantiles, values[ranks], s=12, color=INK, linewidths=0)
     ax.axline((0, values.mean()), slope=values.std(), **GUIDE)
     ax.set(xlabel="normal quantile", ylabel=term or "standardised residual", title="Normal Q-Q")
 
@@ -122,9 +113,8 @@ def profile(fit: Fit, ax: Any, parameter: str | None = None) -> None:
         found.limit(side)
     for z in np.linspace(min(found.visited), max(found.visited), 30):
         found.zeta(float(z))
-    value, zeta = np.array(
-        [(own[0], abs(found.zeta(z))) for z, own in sorted(found.visited.items())]
-    ).T
+    points = [(own[0], abs(found.zeta(z))) for z, own in sorted(found.visited.items())]
+    value, zeta = np.array(points).T
     value = np.sqrt(value.clip(0)) if parameters.squared(name) else value
     ax.plot(value[zeta < 2.7], zeta[zeta < 2.7] ** 2, color=INK)
     ax.axhline(1.96**2, linestyle="--", **GUIDE)
@@ -172,39 +162,32 @@ def trend(
     fit: Fit, ax: Any, term: str | None = None, by: Any = None, coefficient: str | None = None
 ) -> None:
     """Mean breeding value by generation; or by a column of the records, or a Series by id."""
-    found, model = fit.layout.terms[genetic_term(fit, term)], fit.posterior.model
+    found = fit.layout.terms[genetic_term(fit, term)]
     values = fit.breeding_values(found.name, reliability=False)["ebv"]
     column = choose("coefficient", coefficient or found.coefficients[0], found.coefficients)
     values = values.xs(column, level=1) if values.index.nlevels > 1 else values
     if by is None:
-        generation = (
-            own.generation if (k := model.related.get(found.name)) and (own := k.pedigree) else None
-        )
-        if generation is None:
-            raise InputError(
-                f"{found.name!r} has no pedigree, so give `by`, such as a column of birth years"
-            )
-        by = pd.Series(generation, values.index, name="generation")
-    table = (
-        model.table
-        if isinstance(by, str)
-        else as_table(pd.DataFrame({found.spec.group: by.index, "by": by.array}))
-    )
-    place = table.factor(found.spec.group).codes_in(values.index)
-    when = (
-        pd.Series(table.series(by if isinstance(by, str) else "by").array[place >= 0])
-        .groupby(place[place >= 0])
-        .min()
-    )
+        by = _generations(fit, found.name, values.index)
+    if isinstance(by, str):
+        table, label, key = fit.posterior.model.table, by, by
+    else:
+        table = as_table(pd.DataFrame({found.spec.group: by.index, "by": by.array}))
+        label, key = by.name, "by"
+    animal = table.factor(found.spec.group).codes_in(values.index)
+    known = animal >= 0
+    when = pd.Series(table.series(key).array[known]).groupby(animal[known]).min()
     ax.plot(values.iloc[when.index].groupby(when.to_numpy()).mean(), "o-", color=INK, markersize=4)
     ax.axhline(0, **GUIDE)
     if when.dtype.kind in "iuf":
         ax.xaxis.get_major_locator().set_params(integer=True)
-    ax.set(
-        xlabel=by if isinstance(by, str) else by.name,
-        ylabel="mean breeding value",
-        title="Genetic trend",
-    )
+    ax.set(xlabel=label, ylabel="mean breeding value", title="Genetic trend")
+
+
+def _generations(fit: Fit, name: str, ids: pd.Index) -> pd.Series:
+    relationship = fit.posterior.model.related.get(name)
+    if relationship is None or relationship.pedigree is None:
+        raise InputError(f"{name!r} has no pedigree, so give `by`, such as a column of birth years")
+    return pd.Series(relationship.pedigree.generation, ids, name="generation")
 
 
 KINDS: dict[str, Callable[..., None]] = {

@@ -44,9 +44,8 @@ class Rows:
 
 def estimable(rows: Sparse, probes: Floats) -> Flags:
     """Whether linear functions of one trait's beta are the same whichever columns are dropped."""
-    return np.asarray(
-        (np.abs(rows @ probes.T) <= 1e-6 * (abs(rows) @ np.abs(probes).T)).all(axis=1)
-    )
+    rounding = 1e-6 * (abs(rows) @ np.abs(probes).T)
+    return np.asarray((np.abs(rows @ probes.T) <= rounding).all(axis=1))
 
 
 def widen(rows: Sparse, layout: Layout, trait: int) -> Sparse:
@@ -59,7 +58,8 @@ def widen(rows: Sparse, layout: Layout, trait: int) -> Sparse:
 def new_rows(
     layout: Layout, estimates: Estimates, table: Table, trait: int, terms: list[str]
 ) -> Rows:
-    evaluator, formula, size = Evaluator(table, layout.learnt), layout.formulas[trait], table.size
+    evaluator = Evaluator(table, layout.learnt)
+    formula, size = layout.formulas[trait], table.size
     shares = {n: s for n in terms for s in layout.term(n).shares if s.trait == trait}
     effects = [tuple(share.nodes) for share in shares.values()]
     coded = dict(layout.code(trait, evaluator, nodes_of([*formula.fixed, *effects])))
@@ -70,15 +70,11 @@ def new_rows(
         valid &= ~(gap.any(axis=1) if gap.ndim == 2 else gap)
         coded[node] = np.where(gap, 0, value)
     nodes = {
-        name: [
-            grouping(evaluator, member).codes_in(layout.levels[name])
-            for member in share.spec.members
-        ]
+        name: [grouping(evaluator, own).codes_in(layout.levels[name]) for own in share.spec.members]
         for name, share in shares.items()
     }
-    fixed = layout.codings[trait].sparse(
-        {**coded, **layout.group_columns(trait, coded, size, nodes)}, size
-    )
+    groups = layout.group_columns(trait, coded, size, nodes)
+    fixed = layout.codings[trait].sparse({**coded, **groups}, size)
 
     random, unseen = {}, np.zeros(size)
     for name, share in shares.items():
@@ -106,11 +102,14 @@ def predict(
     level: float,
 ) -> pd.Series | pd.DataFrame:
     layout, found = fit.layout, fit.estimates
-    named = [random] if isinstance(random, str) else random
-    terms = list(named) if isinstance(named, Sequence) else list(layout.terms) * bool(named)
+    if isinstance(random, Sequence):
+        terms = [random] if isinstance(random, str) else list(random)
+    else:
+        terms = list(layout.terms) if random else []
     interval = interval and choose("interval", interval, ["confidence", "prediction"])
     specification = Specification(found.formula, residual=found.residual)
-    table, results = as_table(new, Needs(*specification.columns(layout.variables))), []
+    table = as_table(new, Needs(*specification.columns(layout.variables)))
+    results = []
     for trait in range(len(layout.formulas)):
         rows = new_rows(layout, found, table, trait, terms)
         columns = {"estimate": rows.mean(found)}
@@ -137,11 +136,10 @@ def _residual_variance(fit: Fit, specification: Specification, table: Table, tra
     variances = fit.estimates.covariances[RESIDUAL].diagonal()[trait::traits]
     if term is None or np.ptp(variances) <= 1e-12 * variances[0]:
         return np.full(table.size, variances[0])
-    timed = not (term.choice.common and term.choice.split is not None)
-    nodes = (
-        *([] if term.choice.split is None else [term.choice.split]),
-        *(term.time if timed else ()),
-    )
+    split = term.choice.split
+    nodes = term.time
+    if split is not None:
+        nodes = (split,) if term.choice.common else (split, *term.time)
     wanted = grouping(Evaluator(table, fit.layout.learnt), nodes)
     places = [[(own + ":").startswith(level + ":") for own in labels] for level in wanted.levels]
     for level, found in zip(wanted.levels, places, strict=True):

@@ -16,7 +16,7 @@ import scipy.sparse
 import sparsemme
 from sparsemme.arrays import Floats, Ints, Sparse
 from sparsemme.errors import InputError, SparseMMEError
-from sparsemme.io.files import FilePath, check_expansion, file_errors, replacing
+from sparsemme.io.files import FilePath, check_archive, file_errors, replacing
 from sparsemme.model.coding import Variable
 from sparsemme.model.formula import read_formulas
 from sparsemme.model.layout import Layout
@@ -58,10 +58,10 @@ class Stored:
 
     def prediction_variances(self, fixed: Sparse, random: dict[str, Sparse]) -> Floats:
         covariance = _present(self.covariance if random.keys() <= set(self.covered) else None)
-        sizes = {name: self.prediction[name][..., 0].size for name in self.covered}
-        blocks = [
-            random.get(n, scipy.sparse.csr_array((fixed.shape[0], s))) for n, s in sizes.items()
-        ]
+        blocks = []
+        for name in self.covered:
+            shape = (fixed.shape[0], self.prediction[name][..., 0].size)
+            blocks.append(random[name] if name in random else scipy.sparse.csr_array(shape))
         rows = scipy.sparse.hstack([fixed[:, self.kept], *blocks], "csr")
         pieces = (rows[low : low + 10_000] for low in range(0, rows.shape[0] + 1, 10_000))
         return np.concatenate([own.multiply(own @ covariance).sum(axis=1) for own in pieces])
@@ -81,41 +81,42 @@ def _present(array: Floats | None) -> Floats:
 def _gather(fit: Fit, reliability: bool) -> Stored:
     if isinstance(fit.uncertainty, Stored):
         return fit.uncertainty
-    posterior, terms = fit.posterior, list(fit.layout.terms) * reliability
-    sizes = [fit.estimates.effects[name].size for name in terms]
-    covered, covariance = terms if len(fit.kept) + sum(sizes) <= MOST_EFFECTS else [], None
-    fixed_errors, prediction = (
-        posterior.fixed_errors,
-        {
-            name: posterior.effect_errors(name)
-            for name in terms
-            if posterior.exact or name in fit.estimates.related
-        },
-    )
-    conditional = {name: posterior.effect_errors(name, False) for name in terms if posterior.exact}
+    posterior, related = fit.posterior, fit.estimates.related
+    terms = list(fit.layout.terms) if reliability else []
+    effects = len(fit.kept) + sum(fit.estimates.effects[name].size for name in terms)
+    covered = terms if effects <= MOST_EFFECTS else []
+    fixed_errors = posterior.fixed_errors
+    prediction = {n: posterior.effect_errors(n) for n in terms if posterior.exact or n in related}
+    conditional = {n: posterior.effect_errors(n, False) for n in terms if posterior.exact}
+    covariance = None
     if posterior.exact and len(fit.kept) <= MOST_FIXED:
-        count, first, random = len(fit.kept) + sum(sizes[: len(covered)]), len(fit.kept), {}
-        for name, size in zip(covered, sizes, strict=False):
-            random[name], first = (
-                scipy.sparse.eye_array(count, size, k=-first, format="csr"),
-                first + size,
-            )
-        fixed = scipy.sparse.eye_array(count, len(fit.kept), format="csr") @ fit.unit_rows
-        covariance = posterior.covariance(posterior.sides(fixed, random))
-    related = {name: posterior.relatives(name) for name in fit.estimates.related}
+        covariance = _joint_covariance(fit, covered)
     return Stored(
-        fixed_errors,
-        fit.summary_df,
-        posterior.spreads,
-        posterior.exposures,
-        prediction,
-        conditional,
-        related,
-        covered,
-        fit.kept,
-        covariance,
-        posterior.markers,
+        fixed_errors=fixed_errors,
+        summary_df=fit.summary_df,
+        spreads=posterior.spreads,
+        exposures=posterior.exposures,
+        prediction=prediction,
+        conditional=conditional,
+        related={name: posterior.relatives(name) for name in related},
+        covered=covered,
+        kept=fit.kept,
+        covariance=covariance,
+        markers=posterior.markers,
     )
+
+
+def _joint_covariance(fit: Fit, terms: list[str]) -> Floats:
+    """Of the errors of the fixed effects, followed by those of these terms' effects."""
+    sizes = {name: fit.estimates.effects[name].size for name in terms}
+    first = len(fit.kept)
+    count = first + sum(sizes.values())
+    fixed = scipy.sparse.eye_array(count, first, format="csr") @ fit.unit_rows
+    random = {}
+    for name, size in sizes.items():
+        random[name] = scipy.sparse.eye_array(count, size, k=-first, format="csr")
+        first += size
+    return fit.posterior.covariance(fit.posterior.sides(fixed, random))
 
 
 def _members(record: Any) -> dict[str, Any]:
@@ -163,9 +164,7 @@ def read(path: FilePath) -> tuple[Layout, Estimates, Stored]:
     with file_errors("read", path), open(path, "rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
-                check_expansion(
-                    path, path.stat().st_size, sum(m.file_size for m in archive.infolist())
-                )
+                check_archive(path, archive)
                 return _unpack(archive, path)
         except SparseMMEError:
             raise

@@ -29,25 +29,22 @@ def warm_start(model: Model, earlier: Any) -> Floats:
     for term, (name, whitening) in enumerate(model.bases.items()):
         if estimates.labels.get(name) == model.layout.terms[name].coefficients:
             place = positions(model.layout.levels[name], layout.levels[name])
-            effects = estimates.effects[name][place] * (place >= 0)[:, None]
+            effects = estimates.effects[name][place]
+            effects[place < 0] = 0
             if name in model.related and (pedigree := model.related[name].pedigree):
-                descent.pass_down(
-                    np.where((place < 0)[:, None], pedigree.parents, -1), pedigree.shares, effects
-                )
+                parents_of_new = np.where((place < 0)[:, None], pedigree.parents, -1)
+                descent.pass_down(parents_of_new, pedigree.shares, effects)
             design.block(x, term)[...] = effects @ np.linalg.inv(whitening).T
     old = pd.Index(layout.fixed_names(estimates.kept))
-    values = np.concatenate(
-        [beta[kept] for beta, kept in zip(estimates.beta, estimates.kept, strict=True)]
-    )
+    pairs = zip(estimates.beta, estimates.kept, strict=True)
+    values = np.concatenate([beta[kept] for beta, kept in pairs])
     for trait, basis in enumerate(model.fixed):
         names = model.layout.prefixed(trait, model.layout.codings[trait].names(basis.kept))
-        place, change = positions(pd.Index(names), old), np.zeros(len(basis.shift))
-        change[basis.kept[place >= 0]] = (
-            values[place[place >= 0]] - basis.shift[basis.kept[place >= 0]]
-        )
-        own = [
-            np.linalg.solve(basis.transform, change[basis.dense]),
-            change[basis.sparse] / basis.scale,
-        ]
-        x[model.fixed_equations[trait]] = np.concatenate(own) / model.fixed_units[trait]
+        place = positions(pd.Index(names), old)
+        shared = basis.kept[place >= 0]
+        change = np.zeros(len(basis.shift))
+        change[shared] = values[place[place >= 0]] - basis.shift[shared]
+        dense = np.linalg.solve(basis.transform, change[basis.dense])
+        sparse = change[basis.sparse] / basis.scale
+        x[model.fixed_equations[trait]] = np.concatenate([dense, sparse]) / model.fixed_units[trait]
     return x
