@@ -5,11 +5,12 @@ from __future__ import annotations
 import sys
 import time
 import traceback
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import sparsemme as mme
-from sparsemme.cli.output import CHECKPOINT, Folder
+from sparsemme.cli.folder import CHECKPOINT, Folder
 from sparsemme.errors import InputError
 from sparsemme.linalg import team
 from sparsemme.linalg.machine import limits, thread_count
@@ -18,7 +19,7 @@ from sparsemme.relationships.base import Relationship
 from sparsemme.results.fit import Fit
 from sparsemme.results.storage import FILE_NAME
 
-FILE_KEYS = ("columns", "missing", "decimal", "dates", "sheet", "encoding")
+FILE_KEYS = [field.name for field in fields(mme.File)]
 
 
 def run(settings: dict[str, Any]) -> Fit | None:
@@ -40,37 +41,44 @@ def run(settings: dict[str, Any]) -> Fit | None:
 
 def _run(settings: dict[str, Any], ranks: team.Team) -> Fit | None:
     read_formulas(settings["formula"])  # so that a slip in it is found before any file is read
-    given, reliability = settings.pop("control", {}), settings.pop("reliability", True)
-    out, leads = settings.pop("out", None), ranks.rank == 0
+    reliability = settings.pop("reliability", True)
+    out = settings.pop("out", None)
+    leads = ranks.rank == 0
     folder = Folder(Path(out)) if out is not None and leads else None
-    defaults: dict[str, Any] = {} if out is None else {"checkpoint": Path(out) / CHECKPOINT}
-    if out is not None and given.get("warm_start") == out and not (Path(out) / FILE_NAME).exists():
-        given = given | {"warm_start": None}  # the first run has nothing to start from
-    defaults["threads"] = max(1, thread_count() // ranks.on_this_machine)
-    control = mme.Control(**defaults | given | ({} if leads else {"progress": False}))
+    control = _control(settings.pop("control", {}), out, ranks)
     with limits(control.threads, control.memory_limit):
         related = {n: _relationship(n, dict(own)) for n, own in settings.pop("related", {}).items()}
-        data = _file(_expanded(settings.pop("data")))
+        data = mme.File(**_expanded(settings.pop("data")))
         fit = mme.fit(data=data, related=related, control=control, **settings)
         if folder is not None and fit.converged:
             folder.write(fit, reliability)
     return fit if leads else None
 
 
+def _control(given: dict[str, Any], out: str | None, ranks: team.Team) -> mme.Control:
+    options = dict(given)
+    options.setdefault("threads", max(1, thread_count() // ranks.on_this_machine))
+    if out is not None:
+        options.setdefault("checkpoint", Path(out) / CHECKPOINT)
+        if given.get("warm_start") == out and not (Path(out) / FILE_NAME).exists():
+            options["warm_start"] = None  # the first run has nothing to start from
+    if ranks.rank > 0:
+        options["progress"] = False
+    return mme.Control(**options)
+
+
 def _expanded(given: str | dict[str, Any]) -> dict[str, Any]:
+    """A file is given by its path alone, or by a table of its path and options."""
     return dict(given) if isinstance(given, dict) else {"path": given}
-
-
-def _file(options: dict[str, Any]) -> mme.File:
-    return mme.File(
-        options.pop("path"), **{key: options.pop(key) for key in FILE_KEYS if key in options}
-    )
 
 
 def _relationship(name: str, given: dict[str, Any]) -> Relationship:
     def only(*keys: str) -> dict[str, Any]:
-        for key in given.keys() - set(keys):
-            raise InputError(f"{key!r} does not apply to this kind of relationship for {name!r}")
+        for key in given:
+            if key not in keys:
+                raise InputError(
+                    f"{key!r} does not apply to this kind of relationship for {name!r}"
+                )
         return given
 
     if "matrix" in given:
@@ -78,7 +86,8 @@ def _relationship(name: str, given: dict[str, Any]) -> Relationship:
     pedigree = genotypes = None
     if "pedigree" in given:
         options = _expanded(given.pop("pedigree"))
-        pedigree = mme.pedigree(_file(options), **options)
+        file = mme.File(**{key: options.pop(key) for key in FILE_KEYS if key in options})
+        pedigree = mme.pedigree(file, **options)
     if "genotypes" in given:
         options = _expanded(given.pop("genotypes"))
         genotypes = mme.genotypes(options.pop("path"), **options)

@@ -69,11 +69,11 @@ _out_option = click.option("--out", metavar="DIR", help="Write tables, the fit a
 def _file(path: str, options: dict[str, Any]) -> dict[str, Any]:
     """Take a table's options out of a command's, in the form that a model file has."""
     missing: dict[str, list[str]] = {}
-    for column, _, code in (given.rpartition("=") for given in options.pop("missing")):
+    for given in options.pop("missing"):
+        column, _, code = given.rpartition("=")
         missing.setdefault(column or "*", []).append(code)
-    found = {"path": path, "missing": missing} | {
-        key: options.pop(key) for key in ("decimal", "dates", "sheet", "encoding")
-    }
+    found = {key: options.pop(key) for key in ("decimal", "dates", "sheet", "encoding")}
+    found |= {"path": path, "missing": missing}
     if columns := options.pop("columns"):
         found["columns"] = [name.strip() for name in columns.split("," if "," in columns else None)]
     return _given(found)
@@ -84,9 +84,25 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _pairs(option: str, values: tuple[str, ...]) -> list[tuple[str, str]]:
-    for value in (value for value in values if "=" not in value):
-        raise InputError(f"write --{option} with the term's name, as in --{option} animal={value}")
-    return [(name, rest) for name, _, rest in (value.partition("=") for value in values)]
+    pairs = []
+    for value in values:
+        name, equals, rest = value.partition("=")
+        if not equals:
+            raise InputError(
+                f"write --{option} with the term's name, as in --{option} animal={value}"
+            )
+        pairs.append((name, rest))
+    return pairs
+
+
+def _variances(values: tuple[str, ...]) -> dict[str, Any]:
+    try:
+        pairs = _pairs("variance", values)
+        return {name: json.loads(text) if "[" in text else float(text) for name, text in pairs}
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"--variance takes a term's name and a number or a matrix: {error}"
+        ) from None
 
 
 @commands.command()
@@ -121,21 +137,11 @@ def fit(file: str, as_json: bool, **options: Any) -> None:
     for kind in ("pedigree", "genotypes"):
         for name, path in _pairs(kind, options.pop(kind)):
             related.setdefault(name, {})[kind] = path
-    try:
-        variances = {
-            name: json.loads(text) if "[" in text else float(text)
-            for name, text in _pairs("variance", options.pop("variance"))
-        }
-    except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"--variance takes a term's name and a number or a matrix: {error}"
-        ) from None
-    control = _given({key: options.pop(key) for key in ("threads", "max_iterations")})
     settings = {
         "data": _file(file, options),
         "related": related,
-        "variances": variances,
-        "control": control,
+        "variances": _variances(options.pop("variance")),
+        "control": _given({key: options.pop(key) for key in ("threads", "max_iterations")}),
     }
     _finish(settings | _given(options), as_json)
 
@@ -172,7 +178,8 @@ def _finish(settings: dict[str, Any], as_json: bool) -> None:
 @_json_option
 def pedigree(file: str, as_json: bool, **options: Any) -> None:
     """Check the pedigree in FILE, and report on it."""
-    found = sparsemme.pedigree(sparsemme.File(**_file(file, options)), **options)
+    source = sparsemme.File(**_file(file, options))
+    found = sparsemme.pedigree(source, **options)
     click.echo(found.report().to_json(indent=2) if as_json else found)
 
 
@@ -189,15 +196,13 @@ def predict(
     """Print as CSV a prediction for each row of FILE, from a results folder or a saved fit."""
     from sparsemme.cli import output
 
-    table = output.flat(
-        sparsemme.load(results).predict(sparsemme.File(**_file(file, options)), not population, se)
-    )
-    click.echo(
-        table.to_json(orient="records", double_precision=15) + "\n"
-        if as_json
-        else output.as_csv(table),
-        nl=False,
-    )
+    saved = sparsemme.load(results)
+    new = sparsemme.File(**_file(file, options))
+    table = output.flat(saved.predict(new, random=not population, se=se))
+    if as_json:
+        click.echo(table.to_json(orient="records", double_precision=15))
+    else:
+        click.echo(output.as_csv(table), nl=False)
 
 
 @commands.command()

@@ -31,8 +31,9 @@ PEDIGREE = {
     **dict.fromkeys(("animal", "sire", "dam", "mgs"), str),
     "unknown": CODES,
     "groups": CODES,
+    "inbreeding": bool,
+    "random_groups": bool,
 }
-PEDIGREE |= {"inbreeding": bool, "random_groups": bool}
 GENOTYPES = {"path": Path, "min_frequency": NUMBER, "call_rate": NUMBER, "animal_call_rate": NUMBER}
 RELATED = {
     "pedigree": (Path, PEDIGREE),
@@ -40,9 +41,7 @@ RELATED = {
     "matrix": Path,
     "ids": (Path, [LABEL]),
     "inverse": bool,
-}
-RELATED |= dict.fromkeys(("blend", "ridge", "tau", "omega", "conflicts"), NUMBER)
-RELATED |= {
+    **dict.fromkeys(("blend", "ridge", "tau", "omega", "conflicts"), NUMBER),
     "tune": bool,
     "core": (bool, int, [LABEL]),
     "frequencies": (*NUMBER, [NUMBER], {"*": NUMBER}),
@@ -54,8 +53,6 @@ CONTROL = {
     "tolerance": NUMBER,
     "memory_limit": NUMBER,
     "progress": bool,
-}
-CONTROL |= {
     "max_iterations": int,
     "threads": int,
     "seed": int,
@@ -68,9 +65,10 @@ MODEL = {
     "out": Path,
     "control": CONTROL,
     "reliability": bool,
+    "related": {"*": RELATED},
+    "variances": {"*": MATRIX},
+    **dict.fromkeys(("method", "weights", "residual", "solver"), str),
 }
-MODEL |= {"related": {"*": RELATED}, "variances": {"*": MATRIX}}
-MODEL |= dict.fromkeys(("method", "weights", "residual", "solver"), str)
 
 _WORDS = {
     str: "text",
@@ -78,6 +76,8 @@ _WORDS = {
     int: "a whole number",
     float: "a number",
     bool: "true or false",
+    dict: "a table",
+    list: "a list",
 }
 
 
@@ -89,37 +89,42 @@ def read_model(path: str) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not a model file in TOML: {str(error)[:300]}") from None
     settings: dict[str, Any] = _checked(found, MODEL, path, Path(path).parent)
-    for key in (key for key in ("formula", "data") if key not in settings):
-        raise InputError(f"{path} has no {key!r}")
+    for key in ("formula", "data"):
+        if key not in settings:
+            raise InputError(f"{path} has no {key!r}")
     return settings
 
 
+def _alternatives(schema: Any) -> tuple[Any, ...]:
+    return schema if isinstance(schema, tuple) else (schema,)
+
+
 def _checked(value: Any, schema: Any, name: str, folder: Path) -> Any:
-    options = schema if isinstance(schema, tuple) else (schema,)
+    options = _alternatives(schema)
     for option in options:
         if isinstance(option, dict) and isinstance(value, dict):
-            for key in value.keys() - option.keys() if "*" not in option else ():
-                raise unknown(f"key in {name}:", key, option)
-            if "path" in option and "path" not in value:
-                raise InputError(f"{name} has no 'path'")
-            return {
-                k: _checked(v, option.get(k, option.get("*")), f"{name} [{k}]", folder)
-                for k, v in value.items()
-            }
+            return _checked_table(value, option, name, folder)
         if isinstance(option, list) and isinstance(value, list):
-            items = tuple(
-                own
-                for o in options
-                if isinstance(o, list)
-                for own in (o[0] if isinstance(o[0], tuple) else o)
-            )
+            lists = [own for own in options if isinstance(own, list)]
+            items = tuple(item for own in lists for item in _alternatives(own[0]))
             return [_checked(item, items, name, folder) for item in value]
         if option is Path and isinstance(value, str) and "\0" not in value:
             return str(folder / value)
         if type(value) is option and (option is not int or abs(value) < 2**63):
             return value
-    words = (
-        _WORDS[o] if isinstance(o, type) else "a table" if isinstance(o, dict) else "a list"
-        for o in options
-    )
+    words = (_WORDS[own if isinstance(own, type) else type(own)] for own in options)
     raise InputError(f"{name} must be {' or '.join(dict.fromkeys(words))}, not {str(value)[:80]}")
+
+
+def _checked_table(
+    table: dict[str, Any], schema: dict[str, Any], name: str, folder: Path
+) -> dict[str, Any]:
+    for key in table:
+        if key not in schema and "*" not in schema:
+            raise unknown(f"key in {name}:", key, schema)
+    if "path" in schema and "path" not in table:
+        raise InputError(f"{name} has no 'path'")
+    return {
+        key: _checked(value, schema.get(key, schema.get("*")), f"{name} [{key}]", folder)
+        for key, value in table.items()
+    }

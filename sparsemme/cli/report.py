@@ -14,7 +14,7 @@ import pandas as pd
 
 from sparsemme.errors import InputError, MissingExtraError, optional
 from sparsemme.results.fit import Fit
-from sparsemme.results.summary import Section, numbers
+from sparsemme.results.sections import Section, by_rows, numbers
 
 MOST_TERMS = 4
 STYLE = """
@@ -31,11 +31,8 @@ div { overflow-wrap: anywhere; white-space: pre-wrap }
 
 
 def report(fit: Fit, reliability: bool) -> str:
-    sections = [
-        *fit.summary().sections,
-        *_genetics(fit, reliability),
-        _section("Convergence", fit.history, 9),
-    ]
+    convergence = _section("Convergence", fit.history)
+    sections = [*fit.summary().sections, *_genetics(fit, reliability), convergence]
     try:
         figures = "".join(_figures(fit, reliability))
     except MissingExtraError as error:
@@ -49,17 +46,15 @@ def report(fit: Fit, reliability: bool) -> str:
     )
 
 
-def _section(title: str, table: pd.DataFrame, digits: int = 3) -> Section:
-    labels, table = table.index.nlevels, table.reset_index().dropna(axis=1, how="all")
-    columns = [
-        numbers(own, digits if name == "loglik" else 3)
-        if own.dtype.kind == "f"
-        else list(map(str, own))
-        for name, own in table.items()
-    ]
-    return Section(
-        title, [list(map(str, table.columns)), *map(list, zip(*columns, strict=True))], labels
-    )
+def _section(title: str, table: pd.DataFrame) -> Section:
+    def texts(name: Any, column: pd.Series) -> list[str]:
+        if column.dtype.kind != "f":
+            return list(map(str, column))
+        return numbers(column, 9 if name == "loglik" else 3)
+
+    flat = table.reset_index().dropna(axis=1, how="all")
+    columns = [[str(name), *texts(name, column)] for name, column in flat.items()]
+    return Section(title, by_rows(columns), table.index.nlevels)
 
 
 def _genetics(fit: Fit, reliability: bool) -> Iterator[Section]:
@@ -73,17 +68,24 @@ def _genetics(fit: Fit, reliability: bool) -> Iterator[Section]:
         yield _section(f"Highest breeding values: {name}", first.nlargest(10, "ebv"))
 
 
+def _plots(fit: Fit, reliability: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+    yield "residuals", {}
+    yield "qq", {}
+    if reliability and fit.posterior.exact:
+        for name in list(fit.layout.terms)[:MOST_TERMS]:
+            yield "caterpillar", {"term": name}
+    for name, relationship in fit.posterior.model.related.items():
+        if relationship.pedigree:
+            yield "trend", {"term": name}
+    if len(fit.history) > 1:
+        yield "convergence", {}
+
+
 def _figures(fit: Fit, reliability: bool) -> Iterator[str]:
     figure = optional("matplotlib.figure", "plot").Figure
-    plots: list[tuple[str, dict[str, Any]]] = [("residuals", {}), ("qq", {})]
-    plots += [
-        ("caterpillar", {"term": name})
-        for name in list(fit.layout.terms)[:MOST_TERMS]
-        if reliability and fit.posterior.exact
-    ]
-    plots += [("trend", {"term": n}) for n, k in fit.posterior.model.related.items() if k.pedigree]
-    for kind, options in plots + [("convergence", {})] * (len(fit.history) > 1):
-        image, axes = io.BytesIO(), figure(figsize=(6, 4.2), layout="constrained").subplots()
+    for kind, options in _plots(fit, reliability):
+        axes = figure(figsize=(6, 4.2), layout="constrained").subplots()
+        image = io.BytesIO()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # of glyphs that the font lacks
             fit.plot(kind, axes, **options).savefig(image, format="png", dpi=130)
