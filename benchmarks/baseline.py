@@ -24,15 +24,16 @@ def equations(data, pedigree, inbreeding=None):
         variance -= inherited[parent] / 4
     factors = [pd.factorize(data[column]) for column in ("cow", "herd_year", "parity")]
     cow, herd_year, parity = (indicators(codes, len(levels)) for codes, levels in factors)
-    w = sp.hstack(
-        [indicators(ids.get_indexer(data.animal), size), cow, herd_year, parity[:, 1:]], "csr"
-    )
-    blocks = [step.T @ sp.diags_array(1 / variance) @ step / VARIANCES["animal"]]
-    blocks.append(sp.eye_array(cow.shape[1]) / VARIANCES["cow"])
-    blocks.append(sp.csr_array((herd_year.shape[1] + parity.shape[1] - 1,) * 2))
-    return (
-        w.T @ w + VARIANCES["Residual"] * sp.block_diag(blocks)
-    ).tocsr(), w.T @ data.y.to_numpy()
+    animal = indicators(ids.get_indexer(data.animal), size)
+    w = sp.hstack([animal, cow, herd_year, parity[:, 1:]], "csr")
+    fixed = herd_year.shape[1] + parity.shape[1] - 1
+    blocks = [
+        step.T @ sp.diags_array(1 / variance) @ step / VARIANCES["animal"],
+        sp.eye_array(cow.shape[1]) / VARIANCES["cow"],
+        sp.csr_array((fixed, fixed)),
+    ]
+    matrix = w.T @ w + VARIANCES["Residual"] * sp.block_diag(blocks)
+    return matrix.tocsr(), w.T @ data.y.to_numpy()
 
 
 def breeding_values(data, pedigree, inbreeding, tolerance):

@@ -26,10 +26,8 @@ with tempfile.TemporaryDirectory() as folder:
     script = f"library(lme4); lmer({small.formula}, read.csv('{path}'))"
     print(f"--help: {seconds([*SPARSEMME, '--help'], 5):.2f} s")
     print(f"the first fit, compiling: {seconds(command, NUMBA_CACHE_DIR=folder):.1f} s")
-    print(
-        f"sleepstudy: {seconds(command, 5):.2f} s; Rscript: "
-        f"{seconds(['Rscript', '-e', script], 5):.2f} s"
-    )
+    ours = seconds(command, 5)
+    print(f"sleepstudy: {ours:.2f} s; Rscript: {seconds(['Rscript', '-e', script], 5):.2f} s")
     text = large.data.to_csv(index=False)
     path.write_text(text)
     whole = seconds([*SPARSEMME, "fit", large.formula, path], 2)

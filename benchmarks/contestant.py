@@ -5,6 +5,7 @@ python contestant.py PACKAGE FOLDER FORMULA RESIDUAL
 
 import json
 import re
+import statistics
 import sys
 import time
 import warnings
@@ -55,7 +56,8 @@ def cholmod(formula, data, _, pedigree):
     from sksparse.cholmod import CholeskyFactor
 
     matrix = equations(data, pedigree)[0].tocsc()
-    symbolic, began = CholeskyFactor(matrix, order="amd"), time.perf_counter()
+    symbolic = CholeskyFactor(matrix, order="amd")
+    began = time.perf_counter()
     symbolic.factorize(matrix)
     return {"seconds": time.perf_counter() - began}
 
@@ -65,19 +67,28 @@ def peak_megabytes():
     return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
 
 
+def wants_another(times):
+    """The first run warms up, and counts only if it is too slow to repeat."""
+    return sum(times) < 15 and (len(times) < 4 or sum(times[1:]) < 2)
+
+
+def typical(times):
+    return statistics.median(times[1:] or times)
+
+
 def main(package, folder, formula, residual):
     warnings.simplefilter("ignore")
-    data, pedigree = pd.read_csv(Path(folder) / "data.csv"), Path(folder) / "pedigree.csv"
-    pedigree = pd.read_csv(pedigree, dtype=str) if pedigree.exists() else None
-    fit, times, peak = globals()[package.replace("-", "_")], [], None
-    # The first fit warms up, and counts only if it is too slow to repeat.
-    while sum(times) < 15 and (len(times) < 4 or sum(times[1:]) < 2):
+    data = pd.read_csv(Path(folder) / "data.csv")
+    path = Path(folder) / "pedigree.csv"
+    pedigree = pd.read_csv(path, dtype=str) if path.exists() else None
+    fit = globals()[package.replace("-", "_")]
+    times, peak = [], None
+    while wants_another(times):
         began = time.perf_counter()
         result = fit(formula, data, residual or None, pedigree)
         times.append(result.pop("seconds", time.perf_counter() - began))
         peak = peak or peak_megabytes()
-    seconds = float(pd.Series(times[1:] or times).median())
-    print(json.dumps({"seconds": seconds, "megabytes": peak, **result}))
+    print(json.dumps({"seconds": typical(times), "megabytes": peak, **result}))
 
 
 if __name__ == "__main__":

@@ -31,16 +31,14 @@ def drop_genes(rng, pedigree, wanted, markers):
     cut, places = pedigree.ancestry(wanted)
     words = -(-markers // 64)
     genes = np.zeros((len(cut), 2, words), np.uint64)
+    crossing = np.r_[0.5, [0.1] * (words - 1)]
     for generation in range(cut.generation.max() + 1):
         for rows in np.array_split(np.flatnonzero(cut.generation == generation), 20):
             for side, parent in enumerate(cut.parents[rows].T):
-                second = np.logical_xor.accumulate(
-                    rng.random((len(rows), words)) < np.r_[0.5, [0.1] * (words - 1)], 1
-                )
+                second = np.logical_xor.accumulate(rng.random((len(rows), words)) < crossing, 1)
                 own = np.where(second, genes[parent, 1], genes[parent, 0])
-                own[parent < 0] = rng.integers(
-                    2**64, size=((parent < 0).sum(), words), dtype=np.uint64
-                )
+                unknown = parent < 0
+                own[unknown] = rng.integers(2**64, size=(unknown.sum(), words), dtype=np.uint64)
                 genes[rows, side] = own
     calls = sum(
         np.unpackbits(genes[places, side].view(np.uint8), axis=1)[:, :markers] for side in range(2)
@@ -62,10 +60,8 @@ def accuracy(rng, scale):
     h = mme.single_step(pedigree, mme.genotypes(genotyped.drop(columns=calls.columns[::10])))
     for name, related in (("pedigree", pedigree), ("single step", h)):
         fit = mme.fit(workload.formula, data, related={"animal": related}, variances=VARIANCES)
-        print(
-            f"{name}: accuracy "
-            f"{fit.breeding_values(reliability=False).ebv[young].corr(merit[young]):.3f}"
-        )
+        ebv = fit.breeding_values(reliability=False).ebv
+        print(f"{name}: accuracy {ebv[young].corr(merit[young]):.3f}")
 
 
 def gblup(rng, scale):
@@ -76,39 +72,30 @@ def gblup(rng, scale):
 
     def ours(table):
         related = {"id": mme.genomic(mme.genotypes(table, min_frequency=0))}
-        return mme.fit(
-            "y ~ (1 | id)", {"y": y[table.index], "id": table.index}, related=related
-        ).breeding_values()
+        data = {"y": y[table.index], "id": table.index}
+        return mme.fit("y ~ (1 | id)", data, related=related).breeding_values()
 
     ours(calls[:200])
     seconds, values = timed(lambda: ours(calls))
-    print(
-        f"GBLUP of {len(calls):,} animals: {seconds:.1f} s, {peak_megabytes() / 1024:.1f} GB",
-        flush=True,
-    )
+    peak = peak_megabytes() / 1024
+    print(f"GBLUP of {len(calls):,} animals: {seconds:.1f} s, {peak:.1f} GB", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder) / "calls", Path(folder) / "y"]
         calls.to_numpy().tofile(files[0])
         np.savetxt(files[1], y)
-        theirs, *u = map(
-            float,
-            subprocess.check_output(
-                ["Rscript", "-e", RRBLUP.replace("\n", ";")[1:], *files]
-            ).split(),
-        )
+        printed = subprocess.check_output(["Rscript", "-e", RRBLUP.replace("\n", ";")[1:], *files])
+    theirs, *u = map(float, printed.split())
+    difference = np.abs(values.ebv - u).max()
     print(
-        f"rrBLUP: {theirs:.1f} s, ratio {theirs / seconds:.1f}, largest difference "
-        f"{np.abs(values.ebv - u).max():.1e}"
+        f"rrBLUP: {theirs:.1f} s, ratio {theirs / seconds:.1f}, largest difference {difference:.1e}"
     )
 
 
 def national(rng, scale):
     workload = dairy(rng, 10 * scale)
     pedigree = mme.pedigree(workload.pedigree)
-    wanted = (
-        np.sort(rng.choice(len(pedigree) // 2, int(50_000 * scale), replace=False))
-        + len(pedigree) // 2
-    )
+    half = len(pedigree) // 2
+    wanted = half + np.sort(rng.choice(half, int(50_000 * scale), replace=False))
     calls = drop_genes(rng, pedigree, wanted, 20_000)
     building, h = timed(lambda: mme.single_step(pedigree, mme.genotypes(calls)))
     solving, fit = timed(

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from contestant import peak_megabytes
+from contestant import peak_megabytes, typical, wants_another
 from jobs import make
 
 import sparsemme as mme
@@ -26,16 +26,16 @@ HERE = Path(__file__).parent
 
 
 def timed(work, prepare=lambda: None):
-    """The median time of `work(prepare())`, less the preparing, and the first run's peak memory.
-    The first run warms up, and counts only if it is too slow to repeat."""
+    """The median time of `work(prepare())`, less the preparing, and the first run's peak memory."""
     times, peak = [], None
-    while sum(times) < 15 and (len(times) < 4 or sum(times[1:]) < 2):
-        prepared, began = prepare(), time.perf_counter()
+    while wants_another(times):
+        prepared = prepare()
+        began = time.perf_counter()
         errors = work(prepared)
         times.append(time.perf_counter() - began)
         peak = peak or peak_megabytes()
         del prepared
-    return {"seconds": np.median(times[1:] or times), "megabytes": peak, "errors": list(errors)}
+    return {"seconds": typical(times), "megabytes": peak, "errors": list(errors)}
 
 
 def ours(task, folder, formula, residual, draws):
@@ -112,8 +112,8 @@ def main():
     if options.side:
         print(json.dumps(ours(*options.side)))
         return
-    for name in set(options.jobs) - set(JOBS):
-        parser.error(f"unknown job {name!r}")
+    if strays := set(options.jobs) - set(JOBS):
+        parser.error(f"unknown job {strays.pop()!r}")
     print("| Job | Rows | Work | Ours | Beside | Its | Ratio |\n|---|--:|---|--:|---|--:|--:|")
     for name in options.jobs or JOBS:
         run(name, options)

@@ -57,18 +57,12 @@ def make(name, scale=1.0, seed=1):
 
 def three_traits(dairy, seed):
     """Two more traits, correlated with the first in every component, and partly missing."""
-    rng, data, pedigree = (
-        np.random.default_rng(seed),
-        dairy.data.copy(),
-        mme.pedigree(dairy.pedigree),
-    )
-    animal = pedigree.ids.get_indexer(data.animal)
-    own = pedigree.colour(rng.normal(0, 0.5, (len(pedigree), 2))) + rng.normal(
-        0, 0.35, (len(pedigree), 2)
-    )
-    extra = own[animal] + rng.normal(0, 0.7, (len(data), 2))
-    data["y2"] = np.where(rng.random(len(data)) < 0.1, np.nan, 0.5 * data.y + extra[:, 0]).round(4)
-    data["y3"] = np.where(
-        rng.random(len(data)) < 0.3, np.nan, -0.3 * data.y + extra.sum(axis=1)
-    ).round(4)
+    rng = np.random.default_rng(seed)
+    data = dairy.data.copy()
+    pedigree = mme.pedigree(dairy.pedigree)
+    genetic = pedigree.colour(rng.normal(0, 0.5, (len(pedigree), 2)))
+    own = genetic + rng.normal(0, 0.35, genetic.shape)
+    extra = own[pedigree.ids.get_indexer(data.animal)] + rng.normal(0, 0.7, (len(data), 2))
+    data["y2"] = (0.5 * data.y + extra[:, 0]).mask(rng.random(len(data)) < 0.1).round(4)
+    data["y3"] = (-0.3 * data.y + extra.sum(axis=1)).mask(rng.random(len(data)) < 0.3).round(4)
     return replace(dairy, data=data, formula=dairy.formula.replace("y ~", "cbind(y, y2, y3) ~"))

@@ -13,14 +13,11 @@ from sparsemme.relationships import descent
 def closed(rng, generations, size, sires):
     """A closed population, in which every animal soon descends from every founder."""
     before = (np.arange(generations * size) // size - 1) * size
-    sire, dam = (
-        before + rng.integers(0, sires, len(before)),
-        before + rng.integers(sires, size, len(before)),
-    )
-    parents = {
-        n: np.where(before < 0, "0", labels("a", p)) for n, p in (("sire", sire), ("dam", dam))
-    }
-    return pd.DataFrame({"animal": labels("a", np.arange(len(before))), **parents})
+    table = pd.DataFrame({"animal": labels("a", np.arange(len(before)))})
+    for role, low, high in (("sire", 0, sires), ("dam", sires, size)):
+        parent = before + rng.integers(low, high, len(before))
+        table[role] = np.where(before < 0, "0", labels("a", parent))
+    return table
 
 
 def report(name, table):

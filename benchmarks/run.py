@@ -20,18 +20,17 @@ HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs" / "benchmarks.md"
 R_PEERS = ("lme4", "mmrm", "nlme")
 HEAD = [
-    "| Job | Rows | Ours, s | Factorisations | Ours, MB | Peer | Its s | Its MB | Ratio | Our "
-    "lead in log-likelihood |",
+    "| Job | Rows | Ours, s | Factorisations | Ours, MB "
+    "| Peer | Its s | Its MB | Ratio | Our lead in log-likelihood |",
     "|---|--:|--:|--:|--:|---|--:|--:|--:|--:|",
 ]
 
 
 def measure(package, folder, workload, timeout):
-    script = (
-        ["Rscript", HERE / "contestant.R"]
-        if package in R_PEERS
-        else [sys.executable, HERE / "contestant.py"]
-    )
+    if package in R_PEERS:
+        script = ["Rscript", HERE / "contestant.R"]
+    else:
+        script = [sys.executable, HERE / "contestant.py"]
     command = [*script, package, folder, workload.formula, workload.residual or ""]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=True)
@@ -55,10 +54,9 @@ def compare(name, options):
             p for p in JOBS[name].peers if options.peers is None or p in options.peers.split(",")
         ]
         peers = {peer: measure(peer, folder, workload, options.timeout) for peer in wanted}
-    own = (
-        f"| {name} | {len(workload.data):,} | {ours['seconds']:.3g} | {ours['factorisations']} | "
-        f"{ours['megabytes']:.0f} |"
-    )
+    own = [name, f"{len(workload.data):,}", f"{ours['seconds']:.3g}"]
+    own += [str(ours["factorisations"]), f"{ours['megabytes']:.0f}"]
+    start = f"| {' | '.join(own)} |"
     rows, as_good = [], True
     for peer, theirs in peers.items():
         if theirs is not None:
@@ -69,21 +67,21 @@ def compare(name, options):
                 peer,
                 f"{over}{theirs['seconds']:.3g}",
                 "" if over else f"{theirs['megabytes']:.0f}",
-            ]
-            cells += [
                 f"{over}{theirs['seconds'] / ours['seconds']:.1f}",
                 "" if lead is None else f"{lead:.1e}",
             ]
-            rows.append(f"{own} {' | '.join(cells)} |")
-    return rows or [own + " | | | | |"], as_good
+            rows.append(f"{start} {' | '.join(cells)} |")
+    return rows or [start + " | | | | |"], as_good
 
 
-def write(results):
-    """Replace the rows of the jobs that were run."""
+def write(name, new):
+    """Replace one job's rows."""
     text = PAGE.read_text()
     table = re.search(rf"{re.escape(HEAD[0])}\n(\|.*\n)*", text)
     old = table[0].splitlines()
-    rows = [r for n in JOBS for r in results.get(n) or [o for o in old if o.startswith(f"| {n} |")]]
+    rows = []
+    for job in JOBS:
+        rows += new if job == name else [row for row in old if row.startswith(f"| {job} |")]
     PAGE.write_text(text.replace(table[0], "\n".join([*HEAD, *rows, ""])))
     draw(rows, PAGE.with_name("speed.svg"))
 
@@ -105,7 +103,7 @@ def main():
         if not as_good:
             behind.append(name)
         elif options.write:
-            write({name: rows})
+            write(name, rows)
     if behind:
         sys.exit(f"a peer reached a higher likelihood on {behind}, so those times do not count")
 
