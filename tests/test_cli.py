@@ -134,3 +134,12 @@ def test_an_interrupted_fit_goes_on_from_its_checkpoint(data, tmp_path):
     resumed = mme.fit("y ~ x + (x | g)", data, control=mme.Control(checkpoint=path))
     assert resumed.history.loglik[0] == pytest.approx(whole.history.loglik[2])
     assert not path.exists()
+
+
+def test_a_bare_memory_error_is_explained(monkeypatch):
+    def exhausted(_):
+        raise MemoryError
+
+    monkeypatch.setattr("sparsemme.cli.job.run", exhausted)
+    done = run("fit", "y ~ 1", "d.csv")
+    assert (done.exit_code, done.stderr) == (4, "Error: out of memory\n")

@@ -27,7 +27,7 @@ class _Commands(click.Group):
                 warnings.simplefilter("ignore", ConvergenceWarning)
                 return super().invoke(ctx)
         except (SparseMMEError, MemoryError) as error:
-            click.echo(f"Error: {error or 'out of memory'}", err=True)
+            click.echo(f"Error: {str(error) or 'out of memory'}", err=True)
             ctx.exit(BAD_INPUT if isinstance(error, InputError) else CANNOT_RUN)
         except KeyboardInterrupt:
             click.echo("Interrupted.", err=True)
