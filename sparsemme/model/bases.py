@@ -41,7 +41,9 @@ def scale(x: Floats, learnt: dict[str, Any], center: Any = True, scale: Any = Tr
         seen = _observed(x)
         learnt["center"] = float(seen.mean() if center is True else center)
         spread = float(np.sqrt(((seen - learnt["center"]) ** 2).sum() / (len(seen) - 1)))
-        learnt["scale"] = spread if scale is True else 1.0 if scale is False else float(scale)
+        if isinstance(scale, bool):
+            scale = spread if scale else 1.0
+        learnt["scale"] = float(scale)
     return np.asarray((x - learnt["center"]) / learnt["scale"])
 
 
@@ -104,9 +106,8 @@ def _spline(
         _whole(len(knots), "the number of knots", 0, len(x))
         if len(knots) and not low < knots[0] <= knots[-1] < high:
             raise ValueError(f"the knots must lie strictly between {low:g} and {high:g}")
-        learnt["knots"] = [
-            float(k) for k in [*[low] * (degree + 1), *knots, *[high] * (degree + 1)]
-        ]
+        padded = [low] * (degree + 1) + list(knots) + [high] * (degree + 1)
+        learnt["knots"] = [float(knot) for knot in padded]
     return BSpline(learnt["knots"], np.eye(len(learnt["knots"]) - degree - 1), degree)
 
 
@@ -123,7 +124,7 @@ def bs(
     least = degree + bool(intercept)
     inner = 0 if df is None else _whole(df, "df", least, len(x)) - least
     values = _spline(x, learnt, degree, inner, knots, boundary_knots)(x)
-    return _numbered(values[:, 0 if intercept else 1 :])
+    return _numbered(values if intercept else values[:, 1:])
 
 
 def ns(
@@ -138,7 +139,8 @@ def ns(
     least = 1 + bool(intercept)
     inner = 0 if df is None else _whole(df, "df", least, len(x)) - least
     spline = _spline(x, learnt, 3, inner, knots, boundary_knots)
-    ends, first = spline.t[[0, -1]], 0 if intercept else 1
+    ends = spline.t[[0, -1]]
+    first = 0 if intercept else 1
     inside = x.clip(*ends)
     values = spline(inside) + (x - inside)[:, None] * spline(inside, nu=1)
     straight = np.linalg.qr(spline(ends, nu=2)[:, first:].T, mode="complete")[0][:, 2:]

@@ -62,8 +62,8 @@ def read_choice(name: str, options: Mapping[str, Node], residual: bool) -> Choic
         raise unknown("covariance structure", name, NAMES)
     common = name in ("ar1", "car1", "toep") or (name == "cs" and residual)
     allowed = ["by", "scale", "rank" if name == "fa" else "hom"]
-    for key in options.keys() - set(allowed):
-        raise unknown(f"option of {name}():", key, allowed)
+    if strays := options.keys() - set(allowed):
+        raise unknown(f"option of {name}():", strays.pop(), allowed)
     if "hom" in options:
         if options["hom"].text.upper() not in ("TRUE", "FALSE", "T", "F"):
             raise InputError(f"hom must be TRUE or FALSE, not {options['hom'].text}")
@@ -83,10 +83,11 @@ def make(choice: Choice, times: Floats, what: str, gap: float | None = None) -> 
     if size == 1:
         return structures.Unstructured(1)
     if choice.name in ("ar1", "toep"):
-        if np.abs((steps := times - times.min()) - steps.round()).max() > 1e-9:
+        steps = times - times.min()
+        if np.abs(steps - steps.round()).max() > 1e-9:
             raise InputError(
-                f"{choice.name} needs times that are whole steps apart, and {what} has "
-                "others; use car1"
+                f"{choice.name} needs times that are whole steps apart, "
+                f"and {what} has others; use car1"
             )
         times = steps.round()
     if choice.name == "toep":
@@ -104,9 +105,10 @@ def make(choice: Choice, times: Floats, what: str, gap: float | None = None) -> 
 
 def divide(choice: Choice, inner: Structure, classes: list[str], what: str) -> Structure:
     """The structure with its `by=` or `scale=` applied."""
-    count = (
-        inner.parameters * len(classes) if choice.separate else inner.parameters + len(classes) - 1
-    )
+    if choice.separate:
+        count = inner.parameters * len(classes)
+    else:
+        count = inner.parameters + len(classes) - 1
     if count > MAX_PARAMETERS:
         raise InputError(f"{what} has {count:,} parameters; the limit is {MAX_PARAMETERS:,}")
     if len(classes) < 2:
@@ -123,25 +125,29 @@ def level_times(evaluator: Evaluator, node: Node, levels: pd.Index) -> Floats:
         numbers = np.asarray(pd.to_numeric(levels), float)
         whole = ((numbers - numbers.min()) * 1e6).round().astype(np.int64)
         return np.asarray(whole / max(np.gcd.reduce(whole), 1))
-    factor, name = evaluator.factor(node), node.text
+    factor = evaluator.factor(node)
     labels = list(factor.levels if factor.declared else factor.used().levels)
-    pieces = [re.split(r"(\d+(?:\.\d+)?)", label) for label in labels]
-    values = [[float(piece) for piece in own[1::2]] for own in pieces]
-    clear = len(labels) < 3 or all(len(label) == 1 for label in labels)
-    if not clear and all(own[::2] == pieces[0][::2] for own in pieces):
-        varying = sum(len(set(column)) > 1 for column in zip(*values, strict=True))
-        clear = values == sorted(values) and (varying == 1 or len(pieces[0][1]) == 4)
-        # A categorical's order stands, unless it is only the alphabet's against the numbers'.
-        clear |= factor.declared and (labels != sorted(labels) or values == sorted(values))
-    else:
-        clear |= factor.declared
-    if not clear:
+    if not _order_is_clear(labels, factor.declared):
         raise InputError(
-            f"the order of {name} matters here, and as text it sorts "
-            f"{listing(labels, 12)}; make it "
-            "numeric, or a categorical in the order of time, or write factor(x, levels = c(...))"
+            f"the order of {node.text} matters here, and as text it sorts {listing(labels, 12)}; "
+            "make it numeric, or a categorical in the order of time, "
+            "or write factor(x, levels = c(...))"
         )
     return np.asarray(pd.Index(labels).get_indexer(levels), float)
+
+
+def _order_is_clear(labels: list[str], declared: bool) -> bool:
+    if len(labels) < 3 or all(len(label) == 1 for label in labels):
+        return True
+    pieces = [re.split(r"(\d+(?:\.\d+)?)", label) for label in labels]  # words and numbers in turn
+    if any(own[::2] != pieces[0][::2] for own in pieces):
+        return declared
+    numbers = [[float(piece) for piece in own[1::2]] for own in pieces]
+    ascending = numbers == sorted(numbers)
+    if declared:  # a categorical's order stands, unless it is the alphabet's against the numbers'
+        return ascending or labels != sorted(labels)
+    varying = sum(len(set(column)) > 1 for column in zip(*numbers, strict=True))
+    return ascending and (varying == 1 or len(pieces[0][1]) == 4)  # a date with its year first
 
 
 def given_matrix(
@@ -153,11 +159,10 @@ def given_matrix(
     """
     if isinstance(value, pd.DataFrame) and len(labels) > 1:
         value = value.rename(index=str, columns=str)
+        short = [label.removesuffix(":(Intercept)") for label in labels]
         if set(value.index) == set(value.columns) == set(labels):
             value = value.loc[labels, labels]
-        elif set(short := [label.removesuffix(":(Intercept)") for label in labels]) == set(
-            value.index
-        ):
+        elif set(value.index) == set(short):
             value = value.loc[short, short]
     try:
         matrix = np.array(value, dtype=float)
@@ -175,8 +180,7 @@ def given_matrix(
     if np.abs(correlation - correlation.T).max() > 1e-8:
         raise InputError(f"{what} is not symmetric")
     whole = mask is None or mask.all()
-    if (np.linalg.eigvalsh(correlation)[0] if whole else correlation.diagonal().min()) < (
-        1e-12 if definite else -1e-8
-    ):
+    least = np.linalg.eigvalsh(correlation)[0] if whole else correlation.diagonal().min()
+    if least < (1e-12 if definite else -1e-8):
         raise InputError(f"{what} is not positive {'' if definite else 'semi'}definite")
     return np.asarray((matrix + matrix.T) / 2)

@@ -59,13 +59,16 @@ class Coding:
         for term in terms:
             axes = []
             for node in term:
-                variable, rest = variables[node.text], set(term) - {node}
-                margins = earlier.get(next(iter(rest)), []) if rest and variable.is_factor else []
-                skip = variable.is_factor and (not rest or any(rest <= other for other in margins))
-                if skip and not constant:  # the first factor stands in for the intercept
-                    skip, constant = False, True
-                constant |= variable.is_factor
-                axes.append(Axis(node, variable, int(skip and contrasts)))
+                variable, skip = variables[node.text], False
+                if variable.is_factor:
+                    # Contrasts, if an earlier term spans the rest of this one. With no intercept,
+                    # the first factor stands in for it.
+                    rest = set(term) - {node}
+                    margins = earlier.get(next(iter(rest)), []) if rest else []
+                    spanned = not rest or any(rest <= other for other in margins)
+                    skip = contrasts and constant and spanned
+                    constant = True
+                axes.append(Axis(node, variable, int(skip)))
             self.axes.append(axes)
             for node in term:
                 earlier.setdefault(node, []).append(set(term))
@@ -87,12 +90,16 @@ class Coding:
         names: list[str] = []
         cuts = columns.searchsorted(self.first)
         for term, axes in enumerate(self.axes):
-            local, pieces = columns[cuts[term] : cuts[term + 1]] - self.first[term], []
-            for axis in axes if len(local) else ():
+            local = columns[cuts[term] : cuts[term + 1]] - self.first[term]
+            if not axes or len(local) == 0:
+                names += [INTERCEPT] * len(local)
+                continue
+            pieces = []
+            for axis in axes:
                 local, index = np.divmod(local, axis.size)
                 labels = list(axis.variable.labels)
                 pieces.append([axis.node.text + labels[i] for i in (index + axis.skip).tolist()])
-            names += map(":".join, zip(*pieces, strict=True)) if axes else [INTERCEPT] * len(local)
+            names += map(":".join, zip(*pieces, strict=True))
         return names
 
     def columns(self, terms: Iterable[int]) -> Ints:
@@ -145,15 +152,17 @@ class Coding:
 
     def times(self, coded: Coded, rows: int, beta: Floats) -> Floats:
         """X beta, without X."""
-        result, first = np.zeros(rows), 0
+        result = np.zeros(rows)
         for term, size in enumerate(self.sizes):
+            if size == 0:
+                continue
             cell, entries = self._entries(term, coded)
-            for shift, value in entries if size else ():
-                own = beta[first + shift : first + size]
-                result += value * (
-                    own[0] if cell is None else own.take(cell, mode="clip") * (cell >= 0)
-                )
-            first += size
+            for shift, value in entries:
+                own = beta[self.first[term] + shift : self.first[term + 1]]
+                if cell is None:
+                    result += value * own[0]
+                else:
+                    result += value * (own.take(cell, mode="clip") * (cell >= 0))
         return result
 
     def sparse(self, coded: Coded, rows: int, terms: Sequence[int] | None = None) -> Sparse:

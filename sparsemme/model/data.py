@@ -31,9 +31,9 @@ Value = Floats | Categories | Matrix
 def missing(value: Value) -> Flags:
     if isinstance(value, Categories):
         return np.asarray(value.codes < 0)
-    return np.asarray(
-        np.isnan(value.values).any(axis=1) if isinstance(value, Matrix) else np.isnan(value)
-    )
+    if isinstance(value, Matrix):
+        return np.asarray(np.isnan(value.values).any(axis=1))
+    return np.asarray(np.isnan(value))
 
 
 def take(value: Value, rows: Ints | slice) -> Value:

@@ -64,21 +64,15 @@ class FixedDesign:
 def fixed_design(
     coding: Coding, coded: Coded, y: Floats, root_weight: Floats | None
 ) -> FixedDesign:
-    rows = len(y)
-    held_dense = [
-        size <= 3 * coding.per_row(term) or (size <= DENSE_COLUMNS and size * rows <= DENSE_ENTRIES)
-        for term, size in enumerate(coding.sizes)
-    ]
-    terms = [
-        [term for term, flag in enumerate(held_dense) if flag == kind] for kind in (True, False)
-    ]
-    dense_columns, sparse_columns = coding.columns(terms[0]), coding.columns(terms[1])
-    dense = coding.dense(coded, rows, terms[0], spare=1)
+    rows, has_intercept = len(y), () in coding.terms
+    dense_terms, sparse_terms = _by_storage(coding, rows)
+    dense_columns, sparse_columns = coding.columns(dense_terms), coding.columns(sparse_terms)
+    dense = coding.dense(coded, rows, dense_terms, spare=1)
     dense[:, -1] = y
 
     # Centring first is exact for values far from zero, where any later cancellation is not.
     mean = np.zeros(dense.shape[1])
-    if () in coding.terms:
+    if has_intercept:
         mean[1:] = dense[:, 1:].sum(axis=0) / rows
         dense[:, 1:] -= mean[1:]
     if root_weight is not None:
@@ -87,7 +81,7 @@ def fixed_design(
 
     sparse, length, empty = None, np.empty(0), sparse_columns[:0]
     if len(sparse_columns):
-        sparse = coding.sparse(coded, rows, terms[1])
+        sparse = coding.sparse(coded, rows, sparse_terms)
         if root_weight is not None:
             sparse.data *= root_weight.repeat(np.diff(sparse.indptr))
         length = np.sqrt(np.bincount(sparse.indices, sparse.data**2, sparse.shape[1]))
@@ -97,14 +91,16 @@ def fixed_design(
 
     def to_beta(vectors: Floats) -> Floats:
         """Coefficients of the centred and scaled columns as coefficients of X."""
-        beta, width = np.zeros((*vectors.shape[:-1], coding.size)), len(dense_columns)
+        width = len(dense_columns)
+        beta = np.zeros((*vectors.shape[:-1], coding.size))
         beta[..., dense_columns] = vectors[..., :width]
         beta[..., sparse_columns] = vectors[..., width:] / length
-        if () in coding.terms:
+        if has_intercept:
             beta[..., 0] -= vectors[..., :width] @ mean[:-1]
         return beta
 
-    fit, probes = LeastSquares(dense, sparse, floor), np.zeros((0, coding.size))
+    fit = LeastSquares(dense, sparse, floor)
+    probes = np.zeros((0, coding.size))
     if len(empty) or not fit.kept.all():
         random = np.random.default_rng(0)
         size = np.concatenate([np.linalg.norm(fit.triangle[:, :-1], axis=0), np.ones(len(length))])
@@ -112,11 +108,9 @@ def fixed_design(
         null = fit.null_vectors(random.uniform(1, 2, (PROBES, (~fit.kept).sum())) / size[~fit.kept])
         null[np.abs(null * size) < 1e-9] = 0.0
         probes = to_beta(null)
-        if () in coding.terms:  # what is left of the centring may be only rounding
-            probes[
-                np.abs(probes[:, 0]) < 1e-9 * np.abs(null[:, : fit.width] * mean[:-1]).sum(axis=1),
-                0,
-            ] = 0
+        if has_intercept:  # what is left of the centring may be only rounding
+            centring = np.abs(null[:, : fit.width] * mean[:-1]).sum(axis=1)
+            probes[np.abs(probes[:, 0]) < 1e-9 * centring, 0] = 0
         probes[:, empty] = random.uniform(1, 2, (PROBES, len(empty)))
         kept = _as_r_chooses(fit, size, np.concatenate([dense_columns, sparse_columns]))
         with_y, sparse_kept = np.append(kept[: fit.width], True), kept[fit.width :]
@@ -132,18 +126,29 @@ def fixed_design(
         y -= sparse @ estimate[width:]
         sparse.data *= rows**0.5
     shift = to_beta(estimate)
-    white = (
-        lapack.dtrtri(fit.triangle[:width, :width])[0] * rows**0.5 if width else np.zeros((0, 0))
-    )
+    white = np.zeros((0, 0))
+    if width:
+        white = lapack.dtrtri(fit.triangle[:width, :width])[0] * rows**0.5
     transform = white.copy()
-    if () in coding.terms:
+    if has_intercept:
         shift[0] += mean[-1]
         transform[0] -= mean[:-1] @ white
     basis = FixedBasis(dense_columns, sparse_columns, transform, rows**0.5 / length, shift, probes)
-    rounding = (
-        1e-30 * mean[-1] ** 2 + 1e-27 * float(fit.triangle[:, -1] @ fit.triangle[:, -1]) / rows
-    )
+    centred_squares = float(fit.triangle[:, -1] @ fit.triangle[:, -1])
+    rounding = 1e-30 * mean[-1] ** 2 + 1e-27 * centred_squares / rows
     return FixedDesign(basis, dense[:, :-1] @ white, sparse, y, rounding)
+
+
+def _by_storage(coding: Coding, rows: int) -> tuple[list[int], list[int]]:
+    """The terms that are held dense, being mostly nonzero or small, and those held sparse."""
+    dense, sparse = [], []
+    for term, size in enumerate(coding.sizes):
+        small = size <= DENSE_COLUMNS and size * rows <= DENSE_ENTRIES
+        if small or size <= 3 * coding.per_row(term):
+            dense.append(term)
+        else:
+            sparse.append(term)
+    return dense, sparse
 
 
 def _select(sparse: Sparse | None, columns: Flags) -> Sparse | None:

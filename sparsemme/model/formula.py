@@ -92,15 +92,16 @@ class _Expansion:
         nodes = sorted(self.expand(tree, top=True), key=len)
         order = list(self.variables)
         terms = [tuple(order[index] for index in sorted(term)) for term in nodes]
-        self.terms: tuple[Interaction, ...] = tuple([()] * self.intercept + terms)
+        self.terms: tuple[Interaction, ...] = ((), *terms) if self.intercept else tuple(terms)
 
     def formula(self, response: Node) -> Formula:
         fixed = tuple(term for term in self.terms if term != (response,))
-        for term in (term for term, count in Counter(self.random).items() if count > 1):
-            raise InputError(
-                f"the same random term on {term.group!r} is there twice; for a second, unrelated "
-                f"effect of its levels write (1 | ide({term.group}))"
-            )
+        for term, count in Counter(self.random).items():
+            if count > 1:
+                raise InputError(
+                    f"the same random term on {term.group!r} is there twice; for a second, "
+                    f"unrelated effect of its levels write (1 | ide({term.group}))"
+                )
         return Formula(response, fixed, tuple(self.offsets), tuple(self.random))
 
     def expand(self, node: Node, top: bool = False, sign: bool = True) -> list[frozenset[int]]:
@@ -109,7 +110,10 @@ class _Expansion:
             terms: dict[frozenset[int], None] = {}
             for symbol, item in zip(node.value, node.args, strict=True):
                 for term in self.expand(item, top, sign == (symbol == "+")):
-                    terms.setdefault(term) if symbol == "+" else terms.pop(term, None)
+                    if symbol == "+":
+                        terms.setdefault(term)
+                    else:
+                        terms.pop(term, None)
             return self.distinct(terms)
         if node.kind == "prefix" and node.value != "!":
             inner = self.expand(node.args[0], top, sign == (node.value == "+"))
@@ -126,31 +130,22 @@ class _Expansion:
             return []
         if node.is_infix(":", "*", "/", "%in%", "^"):
             return self.combine(node)
+        shown = node.text[:200]
         if node.is_infix("|", "||"):
-            raise InputError(
-                f"put the random term in parentheses, as in (1 | group): {node.text[:200]}"
-            )
+            raise InputError(f"put the random term in parentheses, as in (1 | group): {shown}")
         if node.kind not in ("name", "call") or node.text == ".":
-            hint = (
-                "list the columns"
-                if node.text == "."
-                else f"for arithmetic write I({node.text[:200]})"
-            )
-            raise InputError(f"{node.text[:200]!r} is not a model term; {hint}")
+            hint = "list the columns" if node.text == "." else f"for arithmetic write I({shown})"
+            raise InputError(f"{shown!r} is not a model term; {hint}")
         return [frozenset([self.variables.setdefault(node, len(self.variables))])]
 
     def combine(self, node: Node) -> list[frozenset[int]]:
         left = self.expand(node.args[0])
         if node.value == "^":
-            power = node.args[1]
-            if (
-                power.kind != "number"
-                or not float(power.value).is_integer()
-                or float(power.value) < 1
-            ):
+            power = float(node.args[1].value) if node.args[1].kind == "number" else 0.0
+            if power < 1 or not power.is_integer():
                 raise InputError(f"the power in {node.text} must be a whole number, or inside I()")
             terms = left
-            for _ in range(min(int(float(power.value)), len(left)) - 1):
+            for _ in range(min(int(power), len(left)) - 1):
                 terms = self.distinct(a | b for a in left for b in terms)
             return terms
         right = self.expand(node.args[1])
@@ -164,7 +159,8 @@ class _Expansion:
     def distinct(self, terms: Iterable[frozenset[int]]) -> list[frozenset[int]]:
         found: dict[frozenset[int], None] = {}
         for term in terms:
-            found[term], self.work = None, self.work + 1
+            found[term] = None
+            self.work += 1
             if len(found) > MAX_TERMS or self.work > 100 * MAX_TERMS:
                 raise InputError(f"the formula expands to more than {MAX_TERMS:,} terms, the limit")
         return list(found)
@@ -178,23 +174,23 @@ class _Expansion:
         if len(inner) != 1 or not inner[0].is_infix("|", "||") or node.is_call("offset"):
             example = "x" if node.is_call("offset") else "0 + time | group"
             raise InputError(f"cannot read {node.text}: write it as {node.value}({example})")
-        left = _Expansion(inner[0].args[0])
+        bar = inner[0]
+        left = _Expansion(bar.args[0])
         if any(len(term) == 1 and term[0].is_call("legendre") for term in left.terms):
             left.terms = tuple(term for term in left.terms if term)  # it has its own constant
         if left.random or left.offsets or not left.terms:
             raise InputError(f"{node.text} needs effects, and only effects, on the left of its bar")
-        for grouping in _groupings(inner[0].args[1]):
-            term = RandomTerm(left.terms, grouping, Choice("us"))
-            if node.kind == "call" and inner[0].value == "||":
-                raise InputError(f"{node.text} has a structure, so it takes a single bar")
-            if node.kind == "call":
-                self.random.append(replace(term, choice=read_choice(node.value, node.named, False)))
-            elif inner[0].value == "||":
-                self.random += [
-                    replace(term, choice=Choice("diag"), only=one) for one in left.terms
-                ]
+        groupings = _groupings(bar.args[1])
+        if node.kind == "call" and bar.value == "||":
+            raise InputError(f"{node.text} has a structure, so it takes a single bar")
+        choice = Choice("diag" if bar.value == "||" else "us")
+        if node.kind == "call":
+            choice = read_choice(node.value, node.named, residual=False)
+        for grouping in groupings:
+            if bar.value == "||":
+                self.random += [RandomTerm(left.terms, grouping, choice, one) for one in left.terms]
             else:
-                self.random.append(term)
+                self.random.append(RandomTerm(left.terms, grouping, choice))
 
 
 def _groupings(node: Node) -> list[Interaction]:
@@ -237,18 +233,15 @@ def read_residual(source: str | None, traits: int) -> ResidualTerm | None:
     tree = parse("us(trait)" if source is None else source)
     if tree.kind != "call" or len(tree.positional) != 1:
         raise InputError(
-            "write the residual as in 'ar1(visit | subject)' or 'diag(sex)', not "
-            f"{tree.text[:200]!r}"
+            "write the residual as in 'ar1(visit | subject)' or 'diag(sex)', "
+            f"not {tree.text[:200]!r}"
         )
-    choice, (inner,) = read_choice(tree.value, tree.named, True), tree.positional
-    left, subject = (
-        (inner.args[0], _groupings(inner.args[1])[0]) if inner.is_infix("|") else (inner, ())
-    )
-    left = (
-        left.args[1]
-        if left.kind == "sum" and left.text.startswith("0 + ") and len(left.args) == 2
-        else left
-    )
+    choice = read_choice(tree.value, tree.named, residual=True)
+    inner = tree.positional[0]
+    left = inner.args[0] if inner.is_infix("|") else inner
+    subject = _groupings(inner.args[1])[0] if inner.is_infix("|") else ()
+    if left.kind == "sum" and left.text.startswith("0 + ") and len(left.args) == 2:
+        left = left.args[1]
     named = () if left.text == "1" else _groupings(left)[0]
     time = tuple(node for node in named if traits == 1 or node.text != "trait")
     if inner.is_infix("|") and inner.args[1].is_infix("/"):

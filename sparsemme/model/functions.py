@@ -80,9 +80,8 @@ class Evaluator:
 
     def assign(self, node: Node, values: Any) -> None:
         if np.isinf(values).any():
-            raise InputError(
-                f"{node.text} is infinite at {self.table.where(np.isinf(values).argmax())}"
-            )
+            row = np.isinf(values).argmax()
+            raise InputError(f"{node.text} is infinite at {self.table.where(row)}")
         self._values[node] = values
 
     def factor(self, node: Node) -> Categories:
@@ -167,7 +166,8 @@ class Evaluator:
             return _apply(function, node.positional, options)
         if name == "C":
             raise ValueError("factor() makes a factor, and relevel() sets its reference level")
-        if name not in (known := [*_NUMERIC, *_LEARNING, *_SUMMARIES, *_OTHERS]):
+        known = [*_NUMERIC, *_LEARNING, *_SUMMARIES, *_OTHERS]
+        if name not in known:
             raise unknown("function", name, known)
         args = [self._number(arg) for arg in node.positional]
         keywords = {key: self._number(arg) for key, arg in options.items()}
@@ -180,11 +180,9 @@ class Evaluator:
             return _apply(_LEARNING[name], [args[0], learnt, *args[1:]], keywords)
         if len(args) > 1 or keywords.keys() - {"na_rm"} or (np.isnan(args[0]).all() and not learnt):
             raise ValueError("it takes one column, with some values")
-        return (
-            learnt["value"]
-            if learnt
-            else learnt.setdefault("value", float(_SUMMARIES[name](args[0])))
-        )
+        if not learnt:
+            learnt["value"] = float(_SUMMARIES[name](args[0]))
+        return learnt["value"]
 
     def _i(self, x: Node) -> Any:
         return self._evaluate(x)
@@ -197,9 +195,8 @@ class Evaluator:
 
     def _ifelse(self, test: Node, yes: Node, no: Node) -> Any:
         choice = self._number(test)
-        return np.where(
-            np.isnan(choice), np.nan, np.where(choice, self._number(yes), self._number(no))
-        )
+        chosen = np.where(choice, self._number(yes), self._number(no))
+        return np.where(np.isnan(choice), np.nan, chosen)
 
     def _factor(self, x: Node, levels: Node | None = None) -> Categories:
         factor = self.factor(x)
@@ -209,19 +206,19 @@ class Evaluator:
         codes = factor.codes_in(wanted)
         if (strays := np.flatnonzero((codes < 0) & (factor.codes >= 0))).size:
             level = factor.levels[factor.codes[strays[0]]]
-            raise ValueError(
-                f"{level!r}, at {self.table.where(strays[0])}, is not among its levels"
-            )
+            where = self.table.where(strays[0])
+            raise ValueError(f"{level!r}, at {where}, is not among its levels")
         return Categories(codes, wanted)
 
     _ide = _factor  # ASReml's name for a second, unrelated copy of a grouping
 
     def _relevel(self, x: Node, ref: Node) -> Categories:
-        factor, first = self.factor(x).used(), label(self._evaluate(ref))
-        training = not self.learnt.setdefault(f"relevel({x.text}, {ref.text})", {})
-        if training and first not in factor.levels:
+        factor = self.factor(x).used()
+        first = label(self._evaluate(ref))
+        learnt = self.learnt.setdefault(f"relevel({x.text}, {ref.text})", {})
+        if not learnt and first not in factor.levels:
             raise unknown(f"level of {x.text}:", first, factor.levels)
-        self.learnt[f"relevel({x.text}, {ref.text})"]["reference"] = first
+        learnt["reference"] = first
         levels = factor.levels.drop(first, errors="ignore").insert(0, first)
         return Categories(factor.codes_in(levels), levels)
 

@@ -47,16 +47,17 @@ def solve(y: Any, X: Any, Z: Any, G: Any, R: Any) -> Solution:
         if not np.isfinite(values).all():
             raise InputError(f"{name} has a value that is infinite or missing")
     with limits():
-        root, (basis, aliased), precision = _root(g), _full_rank(fixed), _inverse(r)
+        root = _root(g)
+        basis, aliased = _full_rank(fixed)
+        precision = _inverse(r)
         design = scipy.sparse.hstack([random @ root, fixed @ basis], format="csr")
         prior = (np.arange(design.shape[1]) < g.shape[0]).astype(float)
         cholesky = SparseCholesky(design.T @ (precision @ design))
         cholesky.factorise(prior)
         x = np.zeros(len(prior))
         for _ in range(3):  # refinement, on real residuals
-            x += cholesky.factor.solve(
-                (design.T @ (precision @ (y - design @ x)) - prior * x)[None]
-            )[0]
+            side = design.T @ (precision @ (y - design @ x)) - prior * x
+            x += cholesky.factor.solve(side[None])[0]
     return Solution(basis @ x[g.shape[0] :], root @ x[: g.shape[0]], aliased, int(gap.sum()))
 
 
@@ -108,9 +109,8 @@ def _full_rank(fixed: Sparse) -> tuple[Sparse, list[int]]:
     """A basis B that makes X B well conditioned and of full rank, and the columns left out."""
     rows, size = fixed.shape
     length = np.sqrt(fixed.multiply(fixed).sum(axis=0))
-    scale = scipy.sparse.diags_array(
-        1 / np.where(length > 0, length, 1.0), shape=(size, size)
-    ).tocsc()
+    length[length == 0] = 1.0
+    scale = scipy.sparse.diags_array(1 / length, shape=(size, size)).tocsc()
     if rows * size > 4 * fixed.nnz + 1e5:
         kept = LeastSquares(np.zeros((rows, 1)), fixed @ scale, np.zeros(1)).kept
         basis = scale[:, np.flatnonzero(kept)]
@@ -118,6 +118,7 @@ def _full_rank(fixed: Sparse) -> tuple[Sparse, list[int]]:
         fit = LeastSquares(
             np.column_stack([fixed.toarray(), np.zeros(rows)]), None, np.zeros(size + 1)
         )
-        kept, basis = fit.kept, np.zeros((size, fit.kept.sum()))
+        kept = fit.kept
+        basis = np.zeros((size, kept.sum()))
         basis[kept] = np.linalg.inv(np.linalg.qr(fit.triangle[:, :-1][:, kept], mode="r"))
     return scipy.sparse.csr_array(basis), np.flatnonzero(~kept).tolist()

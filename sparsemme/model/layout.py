@@ -15,7 +15,7 @@ from sparsemme.errors import InputError, listing, unknown
 from sparsemme.lazy import lazy
 from sparsemme.model.catalogue import MAX_WIDTH
 from sparsemme.model.coding import INTERCEPT, Coded, Coding, Variable
-from sparsemme.model.data import Matrix, take
+from sparsemme.model.data import Matrix, Table, take
 from sparsemme.model.formula import Formula, Interaction, RandomTerm
 from sparsemme.model.functions import CONSTANTS, Evaluator
 from sparsemme.model.syntax import Node
@@ -37,7 +37,12 @@ class Share:
 
     @property
     def width(self) -> int:
+        """The coefficients of one member."""
         return sum(self.coding.sizes[effect] for effect in self.effects) * max(len(self.classes), 1)
+
+    @property
+    def size(self) -> int:
+        return self.width * len(self.spec.members)
 
     @property
     def nodes(self) -> list[Node]:
@@ -73,9 +78,7 @@ class Layout:
     learnt: dict[str, Any]
     variables: list[dict[str, Variable]]  # by trait
     levels: dict[str, pd.Index]  # by term
-    groups: dict[
-        str, pd.DataFrame
-    ]  # by term: each level's share in each fixed unknown-parent group
+    groups: dict[str, pd.DataFrame]  # by term: each level's share in fixed unknown-parent groups
 
     @property
     def traits(self) -> list[str]:
@@ -83,26 +86,27 @@ class Layout:
 
     @lazy
     def codings(self) -> list[Coding]:
+        """Each trait's X: its fixed terms, and then those of fixed unknown-parent groups."""
         codings = []
-        for trait, (formula, known) in enumerate(zip(self.formulas, self.variables, strict=True)):
-            terms, known = list(formula.fixed), dict(known)
+        for trait, formula in enumerate(self.formulas):
+            terms, known = list(formula.fixed), dict(self.variables[trait])
             for node, name, share in self._grouped(trait):
-                own = self.terms[name].coefficients[
-                    share.first : share.span(len(share.spec.members) - 1).stop
-                ]
-                ends = [f":{c}" if len(own) > 1 else "" for c in own]
-                known[node.text] = Variable(
-                    False, [g + end for end in ends for g in self.groups[name].columns[::-1]]
-                )
+                own = self.terms[name].coefficients[share.first : share.first + share.size]
+                ends = [f":{coefficient}" for coefficient in own] if len(own) > 1 else [""]
+                labels = [group + end for end in ends for group in self.groups[name].columns[::-1]]
+                known[node.text] = Variable(False, labels)
                 terms.append((node,))
             codings.append(Coding(terms, known))
         return codings
 
     def _grouped(self, trait: int) -> list[tuple[Node, str, Share]]:
-        shares = [
-            (name, s) for name in self.groups for s in self.terms[name].shares if s.trait == trait
+        """For each of a trait's terms that has fixed groups: their variable, its name and share."""
+        return [
+            (Node(f"group({name})", "name", name), name, share)
+            for name in self.groups
+            for share in self.terms[name].shares
+            if share.trait == trait
         ]
-        return [(Node(f"group({name})", "name", name), name, share) for name, share in shares]
 
     def group_columns(
         self, trait: int, coded: Coded, rows: int, nodes: Mapping[str, Sequence[Ints]]
@@ -112,9 +116,7 @@ class Layout:
         for node, name, share in self._grouped(trait):
             genes = self.groups[name].to_numpy()[:, ::-1]
             if name not in nodes:
-                columns[node] = np.zeros(
-                    (rows, len(share.spec.members) * share.width * genes.shape[1])
-                )
+                columns[node] = np.zeros((rows, share.size * genes.shape[1]))
                 continue
             covariates = share.covariates(coded, rows).T
             columns[node] = np.hstack(
@@ -124,10 +126,12 @@ class Layout:
 
     def group_effects(self, name: str, beta: list[Floats]) -> Floats:
         """The fixed effect of each group on each coefficient of a term."""
-        found = []
-        for trait, coding in enumerate(self.codings):
-            for node, _, _ in (entry for entry in self._grouped(trait) if entry[1] == name):
-                found.append(beta[trait][coding.columns([coding.terms.index((node,))])])
+        found = [
+            beta[trait][coding.columns([coding.terms.index((node,))])]
+            for trait, coding in enumerate(self.codings)
+            for node, term, _ in self._grouped(trait)
+            if term == name
+        ]
         return np.concatenate(found).reshape(-1, self.groups[name].shape[1]).T[::-1]
 
     def prefixed(self, trait: int, names: Iterable[str]) -> list[str]:
@@ -147,11 +151,13 @@ class Layout:
         for trait, formula in enumerate(self.formulas):
             seen: Counter[str] = Counter()
             for spec in formula.random:
-                key, count = (spec.group, seen[spec.group]), 0
+                key = spec.group, seen[spec.group]
                 seen[spec.group] += 1
                 if key not in terms:
-                    while (name := f"{spec.group}.{count}" if count else spec.group) in taken:
+                    name, count = spec.group, 0
+                    while name in taken:
                         count += 1
+                        name = f"{spec.group}.{count}"
                     taken.add(name)
                     terms[key] = Term(name, spec)
                 self._add_share(terms[key], trait, spec)
@@ -164,16 +170,16 @@ class Layout:
         effects = [i for i, effect in enumerate(spec.effects) if spec.only in (None, effect)]
         split = spec.choice.split
         classes = [] if split is None else list(self.variables[trait][split.text].labels)
-        term.shares.append(
-            share := Share(trait, spec, coding, effects, len(term.coefficients), classes)
-        )
-        if (width := len(term.coefficients) + share.width * len(spec.members)) > MAX_WIDTH:
+        share = Share(trait, spec, coding, effects, len(term.coefficients), classes)
+        term.shares.append(share)
+        if (width := share.first + share.size) > MAX_WIDTH:
             raise InputError(
-                f"the term {term.name!r} has {width:,} coefficients a level; the limit is "
-                f"{MAX_WIDTH}"
+                f"the term {term.name!r} has {width:,} coefficients a level; "
+                f"the limit is {MAX_WIDTH}"
             )
         names = coding.names(coding.columns(effects))
-        names = [f"{level}:{name}" for level in classes for name in names] or names
+        if classes:
+            names = [f"{level}:{name}" for level in classes for name in names]
         if len(spec.members) > 1:
             members = [replace(spec, grouping=member).group for member in spec.members]
             names = [m if name == INTERCEPT else f"{m}:{name}" for m in members for name in names]
@@ -203,22 +209,7 @@ class Layout:
                 known[node.text], coded[node] = Variable(False, value.suffixes), value.values
             else:
                 known[node.text], coded[node] = Variable(False, [""]), value
-        # Marginal means hold each numeric column at its mean.
-        formula, table = self.formulas[trait], evaluator.table
-        names = {
-            name for node in (*nodes_of(formula.fixed), *formula.offsets) for name in node.names()
-        }
-        columns = {
-            name: table.value(name)
-            for name in names
-            if name in table.columns or name not in CONSTANTS
-        }
-        means = {
-            name: float(v[rows].mean())
-            for name, v in columns.items()
-            if not isinstance(v, Categories)
-        }
-        self.learnt[f"means {trait}"] = means
+        self.learnt[f"means {trait}"] = _means(self.formulas[trait], evaluator.table, rows)
         return coded
 
     def code(self, trait: int, evaluator: Evaluator, nodes: Iterable[Node]) -> Coded:
@@ -238,6 +229,18 @@ class Layout:
                     f"{evaluator.table.where(new[0])}, a level that the fit did not have"
                 )
         return coded
+
+
+def _means(formula: Formula, table: Table, rows: Ints | slice) -> dict[str, float]:
+    """The mean of each numeric column in the fixed part, where marginal means hold it."""
+    nodes = (*nodes_of(formula.fixed), *formula.offsets)
+    means = {}
+    for name in dict.fromkeys(name for node in nodes for name in node.names()):
+        if name in table.columns or name not in CONSTANTS:
+            value = table.value(name)
+            if not isinstance(value, Categories):
+                means[name] = float(value[rows].mean())
+    return means
 
 
 def grouping(evaluator: Evaluator, nodes: Interaction) -> Categories:

@@ -13,7 +13,7 @@ from sparsemme.errors import InputError, listing, unknown
 from sparsemme.linalg.machine import in_parallel
 from sparsemme.model.functions import Evaluator
 from sparsemme.model.layout import Layout, Term, grouping
-from sparsemme.model.random import Stack
+from sparsemme.model.rows import Stack
 from sparsemme.model.specification import Specification
 from sparsemme.relationships.base import Relationship
 from sparsemme.relationships.labels import Categories, means_unknown, positions
@@ -30,8 +30,8 @@ def find_levels(
     specification: Specification, layout: Layout, evaluator: Evaluator, stack: Stack
 ) -> dict[str, Levels]:
     related, terms = specification.related, layout.terms
-    for name in related.keys() - {*terms, *(term.spec.group for term in terms.values())}:
-        raise unknown("grouping in related:", name, terms)
+    if strays := related.keys() - {*terms, *(term.spec.group for term in terms.values())}:
+        raise unknown("grouping in related:", strays.pop(), terms)
     chosen = {name: related.get(name, related.get(term.spec.group)) for name, term in terms.items()}
     # A column of animals may spell "unknown", which is then no level, in any term that uses it.
     animals = {
@@ -42,24 +42,22 @@ def find_levels(
     }
 
     def find(name: str) -> Levels:
-        term = terms[name]
-        members = [(share, member) for share in term.shares for member in share.spec.members]
-        factors = [
-            grouping(evaluator, member).take(stack.rows[share.trait]) for share, member in members
-        ]
-        if (relationship := chosen[name]) is not None:
+        term, relationship = terms[name], chosen[name]
+        factors = []
+        for share in term.shares:
+            for member in share.spec.members:
+                factors.append(grouping(evaluator, member).take(stack.rows[share.trait]))
+                if relationship is None and member in animals:
+                    factors[-1] = _known(factors[-1])
+        if relationship is not None:
             relationship, nodes = _related(term, factors, relationship)
             labels = relationship.ids
         else:
-            factors = [
-                _known(f) if m in animals else f for f, (_, m) in zip(factors, members, strict=True)
-            ]
-            labels, nodes = common_levels(factors)
-            if related and (codes := labels[means_unknown(labels)]).size:
+            labels, nodes = _common_levels(factors)
+            if related and (suspects := labels[means_unknown(labels)]).size:
                 evaluator.table.notes.append(
-                    f"{name!r} has a level {codes[0]!r}, which is fitted like any other. "
-                    "If it means "
-                    "unknown, leave it empty or use the column in joint()."
+                    f"{name!r} has a level {suspects[0]!r}, which is fitted like any other. "
+                    "If it means unknown, leave it empty or use the column in joint()."
                 )
         by_trait = {
             share.trait: [nodes.pop(0) for _ in share.spec.members] for share in term.shares
@@ -74,7 +72,7 @@ def _known(factor: Categories) -> Categories:
     return Categories(factor.recode(codes), factor.levels, factor.in_order, factor.declared)
 
 
-def common_levels(
+def _common_levels(
     factors: Sequence[Categories], in_order: bool = True
 ) -> tuple[pd.Index, list[Ints]]:
     """The levels that occur in any of the factors, and each factor's codes among them."""
@@ -82,9 +80,7 @@ def common_levels(
         levels = factors[0].levels.append([factor.levels for factor in factors[1:]]).unique()
         factors = [Categories(factor.codes_in(levels), levels, False, False) for factor in factors]
     first = factors[0]
-    codes = (
-        np.concatenate([factor.codes for factor in factors]) if len(factors) > 1 else first.codes
-    )
+    codes = first.codes if len(factors) == 1 else np.concatenate([own.codes for own in factors])
     joined = Categories(codes, first.levels, first.in_order or not in_order, first.declared).used()
     ends = np.cumsum([0, *(len(factor.codes) for factor in factors)])
     return joined.levels, [joined.codes[ends[i] : ends[i + 1]] for i in range(len(factors))]
@@ -93,7 +89,7 @@ def common_levels(
 def _related(
     term: Term, factors: list[Categories], relationship: Relationship
 ) -> tuple[Relationship, list[Ints]]:
-    labels, nodes = common_levels(factors, in_order=False)
+    labels, nodes = _common_levels(factors, in_order=False)
     place = positions(labels, relationship.ids)
     if (place < 0).all():
         raise InputError(
@@ -101,10 +97,8 @@ def _related(
             f"records have {listing(labels[:3])}, and it has {listing(relationship.ids[:3])}"
         )
     lost = np.flatnonzero(place < 0)
-    lost = lost[
-        ~means_unknown(labels[lost])
-        & ~labels[lost].isin(relationship.pedigree.groups if relationship.pedigree else [])
-    ]
+    groups = relationship.pedigree.groups if relationship.pedigree else []
+    lost = lost[~means_unknown(labels[lost]) & ~labels[lost].isin(groups)]
     if len(lost):
         place[lost] = len(relationship) + np.arange(len(lost))
         relationship = relationship.including(labels[lost])

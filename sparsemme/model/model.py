@@ -17,8 +17,9 @@ from sparsemme.model.catalogue import given_matrix
 from sparsemme.model.data import Table
 from sparsemme.model.fixed import FixedBasis
 from sparsemme.model.layout import RESIDUAL, Layout
-from sparsemme.model.random import Stack
+from sparsemme.model.random import to_basis
 from sparsemme.model.residual import ResidualPlan
+from sparsemme.model.rows import Stack
 from sparsemme.model.specification import Specification
 from sparsemme.relationships.base import Relationship
 
@@ -79,20 +80,17 @@ class Model:
 
     def start(self, given: Mapping[str, Any] | None, default: Floats | None = None) -> Floats:
         """The default start, with the user's matrices in their places."""
-        phi, labels = self.problem.start() if default is None else default, self.labels()
+        phi = self.problem.start() if default is None else default
+        labels = self.labels()
         for name, value in (given or {}).items():
             if name not in labels:
                 raise unknown("term in start:", name, labels)
             place = list(labels).index(name)
-            matrix = given_matrix(value, labels[name], f"the start for {name!r}", name == RESIDUAL)
-            phi[self.problem.slices[place]] = (
-                self.residual.nearest(matrix)
-                if name == RESIDUAL
-                else self.problem.structures[place].nearest(to_basis(matrix, self.bases[name]))
-            )
+            what = f"the start for {name!r}"
+            matrix = given_matrix(value, labels[name], what, definite=name == RESIDUAL)
+            if name == RESIDUAL:
+                own = self.residual.nearest(matrix)
+            else:
+                own = self.problem.structures[place].nearest(to_basis(matrix, self.bases[name]))
+            phi[self.problem.slices[place]] = own
         return phi
-
-
-def to_basis(matrix: Floats, basis: Floats) -> Floats:
-    inverse = np.linalg.inv(basis)
-    return np.asarray(inverse @ matrix @ inverse.T)

@@ -1,9 +1,8 @@
-"""A random term's columns of Z, in a basis where its coefficients have comparable sizes."""
+"""A random term's covariance structure, and its columns of Z in a well-scaled basis."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,43 +10,65 @@ from scipy.linalg import lapack
 
 from sparsemme.arrays import Flags, Floats, Ints
 from sparsemme.covariance.base import Structure
+from sparsemme.covariance.structures import Known, Unstructured
 from sparsemme.equations.columns import Columns
+from sparsemme.equations.prior import Prior
 from sparsemme.errors import InputError
 from sparsemme.linalg.dense import triangle
 from sparsemme.linalg.machine import reserve
 from sparsemme.model import catalogue
-from sparsemme.model.coding import Coded
 from sparsemme.model.functions import Evaluator
 from sparsemme.model.layout import Term
+from sparsemme.model.levels import Levels
+from sparsemme.model.residual import ResidualPlan
+from sparsemme.model.rows import Stack
+from sparsemme.model.specification import Specification
 
 
-@dataclass(frozen=True)
-class Stack:
-    """The rows of the problem: each trait's observed rows of the table in turn."""
-
-    rows: list[Ints | slice]
-    first: list[int]
-    coded: list[Coded]
-
-    @property
-    def size(self) -> int:
-        return self.first[-1]
-
-    def span(self, trait: int) -> slice:
-        return slice(self.first[trait], self.first[trait + 1])
-
-    def gather(self, by_trait: Sequence[Floats]) -> Floats:
-        """Each trait's column of the table, as a value for each row of the problem."""
-        return np.concatenate(
-            [values[rows] for values, rows in zip(by_trait, self.rows, strict=True)]
-        )
-
-    def count(self, trait: int) -> int:
-        return self.first[trait + 1] - self.first[trait]
+class RandomPart(NamedTuple):
+    name: str
+    columns: Columns
+    basis: Floats
+    prior: Prior
+    structure: Structure
+    informed: Flags | None  # the covariances that the data reach, unless they reach all
 
 
-def term_structure(term: Term, evaluator: Evaluator) -> Structure:
-    choice, share, what = term.spec.choice, term.shares[0], f"the term {term.name!r}"
+def random_part(
+    term: Term,
+    specification: Specification,
+    evaluator: Evaluator,
+    stack: Stack,
+    levels: Levels,
+    row_scale: Floats,
+    residual: ResidualPlan,
+) -> RandomPart:
+    structure = _structure(term, evaluator)
+    held = term.name in specification.variances
+    invariance = "any" if held else structure.invariance
+    columns, basis = _columns(term, stack, levels, row_scale, invariance)
+    informed = None
+    if held:
+        what = f"the variance of {term.name!r}"
+        matrix = catalogue.given_matrix(specification.variances[term.name], term.coefficients, what)
+        structure = Known(to_basis(matrix, basis))
+    elif levels.relationship is None:
+        _check_grouping(term, columns, residual)
+        if isinstance(structure, Unstructured) and not (seen := _together(columns)).all():
+            informed = seen
+            structure.redundant = int((~seen).sum()) // 2
+    prior = levels.relationship.prior if levels.relationship else Prior(columns.nodes)
+    return RandomPart(term.name, columns, basis, prior, structure, informed)
+
+
+def to_basis(matrix: Floats, basis: Floats) -> Floats:
+    inverse = np.linalg.inv(basis)
+    return np.asarray(inverse @ matrix @ inverse.T)
+
+
+def _structure(term: Term, evaluator: Evaluator) -> Structure:
+    choice, share = term.spec.choice, term.shares[0]
+    what = f"the term {term.name!r}"
     alone = len(term.shares) == len(term.spec.members) == 1
     if not alone and (share.classes or choice.ordered):
         raise InputError(f"{what} spans traits or members, so it takes no times, by= or scale=")
@@ -66,7 +87,20 @@ def term_structure(term: Term, evaluator: Evaluator) -> Structure:
     return catalogue.divide(choice, catalogue.make(choice, times, what), share.classes, what)
 
 
-def together(columns: Columns) -> Flags:
+def _check_grouping(term: Term, columns: Columns, residual: ResidualPlan) -> None:
+    what = f"the grouping {term.spec.group!r}"
+    if columns.nodes < 2:
+        raise InputError(f"{what} has only one level, so it has no variance")
+    level_a_row = columns.nodes == len(columns.node) == columns.rows
+    lone_variance = residual.units is None and residual.structure.parameters > 0
+    has_intercept = () in term.spec.effects and term.spec.only in (None, ())
+    if level_a_row and lone_variance and has_intercept:
+        raise InputError(
+            f"{what} has a level for every row, so it cannot be told from the residual"
+        )
+
+
+def _together(columns: Columns) -> Flags:
     """Which pairs of a term's coefficients both act on some level."""
     if (np.abs(columns.values[:100]) > 1e-9).all(axis=1).any():
         return np.ones((columns.width, columns.width), bool)
@@ -77,16 +111,12 @@ def together(columns: Columns) -> Flags:
     return np.asarray(acts @ acts.T + np.eye(columns.width) > 0)
 
 
-def term_columns(
-    term: Term,
-    stack: Stack,
-    nodes: dict[int, list[Ints]],
-    levels: int,
-    row_scale: Floats,
-    invariance: str,
+def _columns(
+    term: Term, stack: Stack, levels: Levels, row_scale: Floats, invariance: str
 ) -> tuple[Columns, Floats]:
     """Z A and the basis A."""
-    width, members = len(term.coefficients), max(len(share.spec.members) for share in term.shares)
+    width = len(term.coefficients)
+    members = max(len(share.spec.members) for share in term.shares)
     reserve(24.0 * stack.size * members * width, f"the columns of the term {term.name!r}")
     node: Ints = np.full((stack.size, members), -1, np.int32)
     values = np.zeros((width, stack.size, members))
@@ -94,7 +124,7 @@ def term_columns(
         rows = stack.span(share.trait)
         covariates = share.covariates(stack.coded[share.trait], stack.count(share.trait)).T
         for member in range(len(share.spec.members)):
-            node[rows, member] = nodes[share.trait][member]
+            node[rows, member] = levels.nodes[share.trait][member]
             np.multiply(covariates, row_scale[rows], out=values[share.span(member), rows, member])
     present, flat = node >= 0, values.reshape(width, -1)
     if present.all():
@@ -104,7 +134,7 @@ def term_columns(
         node, flat = node[present], flat[:, present.ravel()]
     basis = _whitening(flat.T, invariance) * stack.size**0.5
     scaled = (flat[0] * basis[0, 0])[:, None] if width == 1 else flat.T @ basis
-    return Columns(start, node, scaled, levels), basis
+    return Columns(start, node, scaled, len(levels.labels)), basis
 
 
 def _whitening(values: Floats, invariance: str) -> Floats:

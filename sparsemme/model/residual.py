@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -24,7 +25,7 @@ from sparsemme.model.data import take
 from sparsemme.model.formula import ResidualTerm
 from sparsemme.model.functions import Evaluator
 from sparsemme.model.layout import RESIDUAL, grouping
-from sparsemme.model.random import Stack
+from sparsemme.model.rows import Stack
 from sparsemme.model.specification import Specification
 from sparsemme.relationships.labels import Categories, label
 
@@ -44,9 +45,8 @@ class ResidualPlan:
 
     def describe(self, phi: Floats) -> Floats:
         i, j = self.shown[np.indices(self.informed.shape)]
-        return np.asarray(
-            self.structure.entries(phi, i, j) * self.informed * self.unit * self.unit[:, None]
-        )
+        matrix = self.structure.entries(phi, i, j) * self.informed
+        return np.asarray(matrix * self.unit * self.unit[:, None])
 
     def nearest(self, matrix: Floats) -> Floats:
         if len(self.shown) < self.structure.size:
@@ -66,44 +66,45 @@ def plan_residual(
     specification: Specification, evaluator: Evaluator, stack: Stack, y: Floats, mean_weight: float
 ) -> tuple[ResidualPlan, Floats]:
     """The plan, and what each row is divided by: about its residual from least squares."""
-    term, given = specification.residual_term, specification.variances.get(RESIDUAL)
+    term = specification.residual_term
     if term is None:
         size = float(y @ y / len(y)) ** 0.5 or 1.0
-        plan = ResidualPlan(
-            Unstructured(1),
-            None,
-            [INTERCEPT],
-            np.zeros(1, int),
-            np.array([size]),
-            np.ones((1, 1), bool),
-        )
+        shown, informed = np.zeros(1, int), np.ones((1, 1), bool)
+        plan = ResidualPlan(Unstructured(1), None, [INTERCEPT], shown, np.array([size]), informed)
         row_unit = np.full(len(y), size)
     else:
-        plan, row_unit = _structured(term, specification, evaluator, stack, y)
+        traits = [formula.trait for formula in specification.formulas]
+        plan, row_unit = _structured(term, traits, evaluator, stack, y)
     plan = replace(plan, unit=plan.unit * mean_weight**0.5)
     if RESIDUAL in specification.variances:
-        if len(plan.shown) < plan.structure.size:
-            raise InputError(
-                f"a residual with more than {MOST_SHOWN} times cannot be given as a matrix"
-            )
-        matrix = catalogue.given_matrix(
-            given, plan.labels, "the residual variance", True, plan.informed
-        )
-        known = Known(matrix / plan.unit / plan.unit[:, None])
-        if term is not None and term.choice.name == "diag" and np.tril(matrix, -1).any():
-            raise InputError("the residual is diagonal, but its given matrix has covariances")
-        units = plan.units
-        if isinstance(units, Series):  # the given matrix need not be Markov
-            units = Patterns(units.unit, units.position, units.order)
-        plan = replace(plan, structure=known, units=units)
+        diagonal = term is not None and term.choice.name == "diag"
+        plan = _held(plan, specification.variances[RESIDUAL], diagonal)
     return plan, row_unit
 
 
+def _held(plan: ResidualPlan, given: Any, diagonal: bool) -> ResidualPlan:
+    """The plan with the user's matrix in place of its structure."""
+    if len(plan.shown) < plan.structure.size:
+        raise InputError(
+            f"a residual with more than {MOST_SHOWN} times cannot be given as a matrix"
+        )
+    matrix = catalogue.given_matrix(
+        given, plan.labels, "the residual variance", definite=True, mask=plan.informed
+    )
+    if diagonal and np.tril(matrix, -1).any():
+        raise InputError("the residual is diagonal, but its given matrix has covariances")
+    units = plan.units
+    if isinstance(units, Series):  # the given matrix need not be Markov
+        units = Patterns(units.unit, units.position, units.order)
+    return replace(plan, structure=Known(matrix / plan.unit / plan.unit[:, None]), units=units)
+
+
 def _structured(
-    term: ResidualTerm, specification: Specification, evaluator: Evaluator, stack: Stack, y: Floats
+    term: ResidualTerm, traits: list[str], evaluator: Evaluator, stack: Stack, y: Floats
 ) -> tuple[ResidualPlan, Floats]:
-    choice, traits = term.choice, [formula.trait for formula in specification.formulas]
-    record = np.concatenate([np.arange(evaluator.table.size)[rows] for rows in stack.rows])
+    """A row's position in its unit runs by class (of `by=` or `scale=`), then time, then trait."""
+    choice, table = term.choice, evaluator.table
+    record = np.concatenate([np.arange(table.size)[rows] for rows in stack.rows])
     trait = _Axis(np.arange(len(traits)).repeat(np.diff(stack.first)), traits, len(traits))
     subject = grouping(evaluator, term.subject).take(record) if term.subject else None
     unit = record if subject is None else subject.codes
@@ -113,36 +114,19 @@ def _structured(
     within, times = _times(term, evaluator, record, unit)
     order = _in_order(unit, within.codes.astype(np.int64) * trait.size + trait.codes)
     same_unit = np.diff(unit[order]) == 0
-    ties = np.flatnonzero(
-        same_unit & (np.diff(within.codes[order]) == 0) & (np.diff(trait.codes[order]) == 0)
-    )
-    if len(ties) and subject is not None:
-        one, two = order[ties[0]], order[ties[0] + 1]
+    if subject is not None and (tie := _first_tie(order, same_unit, within, trait)):
+        one, two = tie
         time = within.codes[one]
-        when = (
-            f"{term.time_name} "
-            f"{within.labels[time] if time < len(within.labels) else label(times[time])}"
-        )
+        when = within.labels[time] if time < len(within.labels) else label(times[time])
+        what = f"{term.time_name} {when}" if term.time else "a trait"
         raise InputError(
-            f"{when if term.time else 'a trait'} is repeated within "
-            f"{subject.levels[unit[one]]!r}, at "
-            f"{evaluator.table.where(record[one])} and {evaluator.table.where(record[two])}"
+            f"{what} is repeated within {subject.levels[unit[one]]!r}, "
+            f"at {table.where(record[one])} and {table.where(record[two])}"
         )
 
     gaps = np.diff(times[within.codes[order]])[same_unit]
     gap = float(np.median(gaps[gaps > 0])) if choice.name == "car1" and (gaps > 0).any() else None
-    joined = np.arange(within.size * trait.size, dtype=float) if term.with_trait else times
-    structure = catalogue.make(choice, joined, "the residual", gap)
-    if trait.size > 1 and not term.with_trait:
-        if choice.name == "diag":
-            structure = catalogue.divide(
-                replace(choice, separate=True),
-                Unstructured(trait.size),
-                within.labels,
-                "the residual",
-            )
-        else:
-            structure = AcrossTraits(structure, trait.size)
+    structure = _structure(term, within, trait, times, gap)
     classes = _Axis(np.zeros(len(y), np.int32), [""], 1)
     if choice.split is not None:
         factor = evaluator.factor(choice.split).take(record).used()
@@ -156,32 +140,18 @@ def _structured(
     renumbered = np.empty(len(y), np.int32)
     renumbered[order] = np.append(0, (np.diff(unit[order]) != 0).cumsum())
     units = (Series if structure.markov else Patterns)(renumbered, position, order)
-    if not structure.markov and not structure.parameters > 500:
+    if not structure.markov and structure.parameters <= 500:
         jacobian = structure.jacobian(structure.start(1.0, 0.3) + 0.01, *units.pairs)
         structure.redundant = pseudo_inverse(jacobian @ jacobian.T)[1].shape[1]
 
-    axes = (classes, within, trait)
-    grid = np.indices([len(axis.labels) for axis in axes]).reshape(3, -1)
-    shown = np.asarray(np.ravel_multi_index(tuple(grid), [axis.size for axis in axes]))
-    named = [(axis, at) for axis, at in zip(axes, grid, strict=True) if len(axis.labels) > 1]
-    labels = [
-        ":".join(axis.labels[at[p]] for axis, at in named) or INTERCEPT for p in range(len(shown))
-    ]
-    informed = _together(units, lambda p: p // (within.size * trait.size), grid[0])
+    shown, labels = _shown([classes, within, trait])
     if structure.linear and choice.name == "us":
         informed = _together(units, lambda p: p, shown)
-    elif isinstance(structure, AcrossTraits):
-        informed &= _together(units, lambda p: p % trait.size, grid[2])
-
-    # Rows are scaled by position where the structure absorbs that, and else by trait or alike.
-    every = np.arange(structure.size)
-    by_trait = not term.with_trait
-    kind = every if structure.invariance != "scale" else every % trait.size * by_trait
-    squares = np.bincount(trait.codes, y * y) / np.bincount(trait.codes)
-    sums, counts = (np.bincount(kind[position], w, kind.max() + 1) for w in (y * y, None))
-    pooled = squares[np.arange(len(sums)) % trait.size]
-    scale = np.sqrt((sums + 0.1 * pooled) / (counts + 0.1))[kind]
-    scale[scale == 0] = 1.0
+    else:
+        informed = _together(units, lambda p: p // (within.size * trait.size), shown)
+        if isinstance(structure, AcrossTraits):
+            informed &= _together(units, lambda p: p % trait.size, shown)
+    scale = _scales(structure, term.with_trait, trait, position, y)
     return ResidualPlan(structure, units, labels, shown, scale[shown], informed), scale[position]
 
 
@@ -195,30 +165,77 @@ def _times(
         numbered = pd.Series(records).groupby(unit[first]).cumcount().to_numpy()[back]
         codes = np.zeros_like(numbered) if term.with_trait else numbered
         times = np.arange(1.0, codes.max() + 2)
-    elif len(term.time) > 1 or isinstance(
-        value := take(evaluator.variable(term.time[0]), record), Categories
-    ):
-        whole = grouping(evaluator, term.time)
-        factor = whole.take(record).used()
-        times = np.arange(len(factor.levels), dtype=float)
+    elif len(term.time) > 1 or isinstance(evaluator.variable(term.time[0]), Categories):
         if choice.name == "car1":
             raise InputError(f"car1 needs numeric times, and {term.time_name} is a factor")
+        factor = grouping(evaluator, term.time).take(record).used()
+        times = np.arange(len(factor.levels), dtype=float)
         if choice.ordered:
             times = catalogue.level_times(evaluator, term.time[0], factor.levels)
         return _Axis(factor.codes, list(factor.levels), len(times)), times
     else:
+        value = take(evaluator.variable(term.time[0]), record)
         codes, times = pd.factorize(evaluator.table.numbers(value, term.time_name), sort=True)
     many = len(times) > MOST_SHOWN and choice.common and choice.name != "toep"
-    return _Axis(codes, [label(time) for time in times[: 1 if many else None]], len(times)), times
+    labels = [label(time) for time in (times[:1] if many else times)]
+    return _Axis(codes, labels, len(times)), times
 
 
 def _in_order(unit: Ints, place: Ints) -> Ints:
     return np.argsort(unit.astype(np.int64) * (int(place.max()) + 1) + place)
 
 
-def _together(units: Units, kind: Callable[[Ints], Ints], among: Ints) -> Flags:
-    """Which pairs of kinds of position ever share a unit."""
+def _first_tie(order: Ints, same_unit: Flags, within: _Axis, trait: _Axis) -> list[int]:
+    """Two rows of one unit with the same time and trait, if there are any."""
+    same = same_unit & (np.diff(within.codes[order]) == 0) & (np.diff(trait.codes[order]) == 0)
+    first = np.flatnonzero(same)[:1]
+    return [*order[first], *order[first + 1]]
+
+
+def _structure(
+    term: ResidualTerm, within: _Axis, trait: _Axis, times: Floats, gap: float | None
+) -> Structure:
+    """The structure over times and traits."""
+    choice, what = term.choice, "the residual"
+    if term.with_trait:
+        return catalogue.make(choice, np.arange(within.size * trait.size, dtype=float), what, gap)
+    structure = catalogue.make(choice, times, what, gap)
+    if trait.size == 1:
+        return structure
+    if choice.name == "diag":  # a matrix of the traits for each time
+        by_time = replace(choice, separate=True)
+        return catalogue.divide(by_time, Unstructured(trait.size), within.labels, what)
+    return AcrossTraits(structure, trait.size)
+
+
+def _shown(axes: list[_Axis]) -> tuple[Ints, list[str]]:
+    """The positions that have labels, and those labels."""
+    grid = np.indices([len(axis.labels) for axis in axes]).reshape(len(axes), -1)
+    shown = np.asarray(np.ravel_multi_index(tuple(grid), [axis.size for axis in axes]))
+    named = [axis.labels for axis in axes if len(axis.labels) > 1]
+    return shown, [":".join(parts) or INTERCEPT for parts in product(*named)]
+
+
+def _together(units: Units, kind: Callable[[Ints], Ints], shown: Ints) -> Flags:
+    """For each pair of shown positions, whether positions of their kinds ever share a unit."""
+    among = kind(shown)
     seen = np.eye(int(among.max()) + 1, dtype=bool)
     first, second = (kind(positions) for positions in units.pairs)
     seen[first, second] = seen[second, first] = True
     return np.asarray(seen[np.ix_(among, among)])
+
+
+def _scales(
+    structure: Structure, with_trait: bool, trait: _Axis, position: Ints, y: Floats
+) -> Floats:
+    """By position, about the root mean square of y, pooled as far as the structure needs."""
+    kind = np.arange(structure.size)
+    if structure.invariance == "scale":  # one scale for each trait, or for all if it spans them
+        kind = np.zeros_like(kind) if with_trait else kind % trait.size
+    squares = np.bincount(trait.codes, y * y) / np.bincount(trait.codes)
+    sums = np.bincount(kind[position], y * y, kind.max() + 1)
+    counts = np.bincount(kind[position], minlength=len(sums))
+    pooled = squares[np.arange(len(sums)) % trait.size]
+    scale = np.sqrt((sums + 0.1 * pooled) / (counts + 0.1))[kind]
+    scale[scale == 0] = 1.0
+    return np.asarray(scale)

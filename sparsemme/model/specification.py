@@ -35,8 +35,7 @@ class Specification:
             if not isinstance(given, Relationship):
                 raise InputError(
                     f"related[{name!r}] must come from sparsemme.pedigree, relationship, "
-                    "genomic or "
-                    f"single_step, not be a {type(given).__name__}"
+                    f"genomic or single_step, not be a {type(given).__name__}"
                 )
 
     @property
@@ -46,16 +45,14 @@ class Specification:
     def residual_nodes(self) -> list[Node]:
         if (term := self.residual_term) is None:
             return []
-        return [
-            *term.subject,
-            *term.time,
-            *([] if term.choice.split is None else [term.choice.split]),
-        ]
+        split = [] if term.choice.split is None else [term.choice.split]
+        return [*term.subject, *term.time, *split]
 
     def id_columns(self) -> list[str]:
         """The columns that name levels, and so are text whatever they look like."""
         nodes = [node for formula in self.formulas for node in formula.groupings()]
-        nodes += self.residual_term.subject if self.residual_term else ()
+        if self.residual_term:
+            nodes += self.residual_term.subject
         nodes = [node.args[0] if node.is_call("ide") and node.args else node for node in nodes]
         return list(dict.fromkeys(node.value for node in nodes if node.kind == "name"))
 
@@ -69,20 +66,19 @@ class Specification:
         nodes = self.residual_nodes()
         for formula in self.formulas:
             nodes += [*formula.variables(), *formula.groupings(), *formula.offsets]
-            nodes += [] if trained else [formula.response]
-        factors = {
-            text for known in trained for text, variable in known.items() if variable.is_factor
-        }
-        ids = [
-            *self.id_columns(),
-            *(n.value for n in nodes if n.kind == "name" and n.text in factors),
-        ]
+            if not trained:
+                nodes.append(formula.response)
+        factors = {text for known in trained for text in known if known[text].is_factor}
         times = self.residual_term.time if self.residual_term else ()
-        ids += [
-            n.args[0].value
-            for n in nodes
-            if n.is_call(*FACTOR_FUNCTIONS) and n.args and n not in times
-        ]
-        ids += [arg.value for n in nodes if n.is_call("interaction") for arg in n.args]
+        ids = self.id_columns()
+        for node in nodes:
+            if node.kind == "name" and node.text in factors:
+                ids.append(node.value)
+            elif node.is_call("interaction"):
+                ids += [arg.value for arg in node.args]
+            elif node.is_call(*FACTOR_FUNCTIONS) and node.args and node not in times:
+                ids.append(node.args[0].value)
         names = [name for node in nodes for name in node.names()]
-        return names + ([self.weights] if isinstance(self.weights, str) else []), ids
+        if isinstance(self.weights, str):
+            names.append(self.weights)
+        return names, ids

@@ -91,11 +91,11 @@ class _Parser:
 
     def __init__(self, source: str) -> None:
         self.source = source
-        found = [(str(m.lastgroup), m) for m in _TOKEN.finditer(source)]
-        self.tokens = [
-            _Token(kind, m[kind].replace("**", "^", kind == "symbol"), m.start(kind))
-            for kind, m in found
-        ]
+        self.tokens: list[_Token] = []  # the next one is last
+        for match in _TOKEN.finditer(source):
+            kind = str(match.lastgroup)
+            text = "^" if match[kind] == "**" else match[kind]
+            self.tokens.append(_Token(kind, text, match.start(kind)))
         self.tokens.reverse()
 
     @property
@@ -134,21 +134,24 @@ class _Parser:
             raise self.error(f"nesting deeper than {MAX_DEPTH}")
         left = self.operand(depth + 1)
         while self.token.kind == "symbol" and (power := _POWER.get(self.token.text, 0)) > least:
-            if power == _POWER["+"]:
-                signs, items = ["+"], [left]
-                while self.token.kind == "symbol" and self.token.text in "+-":
-                    signs.append(self.tokens.pop().text)
-                    items.append(self.expression(power, depth + 1))
-                text = " ".join(f"{s} {item.text}" for s, item in zip(signs, items, strict=True))
-                left = self.node(text[2:], "sum", "".join(signs), *items)
-                continue
-            symbol = self.tokens.pop().text
-            right = self.expression(power - (symbol == "^"), depth + 1)
-            gap = "" if symbol in (":", "^", "/", "%%", "%/%") else " "
-            left = self.node(
-                f"{left.text}{gap}{symbol}{gap}{right.text}", "infix", symbol, left, right
-            )
+            left = self.sum(left, depth) if power == _POWER["+"] else self.infix(left, depth)
         return left
+
+    def sum(self, first: Node, depth: int) -> Node:
+        """A run of + and - is one node, so that a long formula is not a deep one."""
+        signs, items, text = "+", [first], [first.text]
+        while self.token.kind == "symbol" and self.token.text in "+-":
+            signs += self.tokens.pop().text
+            items.append(self.expression(_POWER["+"], depth + 1))
+            text += [signs[-1], items[-1].text]
+        return self.node(" ".join(text), "sum", signs, *items)
+
+    def infix(self, left: Node, depth: int) -> Node:
+        symbol = self.tokens.pop().text
+        least = _POWER[symbol] - 1 if symbol == "^" else _POWER[symbol]  # ^ binds to the right
+        right = self.expression(least, depth + 1)
+        gap = "" if symbol in (":", "^", "/", "%%", "%/%") else " "
+        return self.node(gap.join([left.text, symbol, right.text]), "infix", symbol, left, right)
 
     def operand(self, depth: int) -> Node:
         kind, text, _ = self.token
@@ -181,14 +184,14 @@ class _Parser:
                 self.tokens.pop()
             args.append(self.expression(0, depth))
         inside = (f"{k} = {arg.text}" if k else arg.text for k, arg in zip(keys, args, strict=True))
-        return self.node(
-            f"{function}({', '.join(inside)})", "call", function, *args, keys=tuple(keys)
-        )
+        text = f"{function}({', '.join(inside)})"
+        return self.node(text, "call", function, *args, keys=tuple(keys))
 
 
 def _number_text(text: str) -> str:
     """A number as R prints it: fixed notation unless scientific is shorter."""
     if text.endswith("L"):
         return text
-    fixed, scientific = f"{float(text):.15g}", re.sub(r"\.?0*e", "e", f"{float(text):.14e}")
+    fixed = f"{float(text):.15g}"
+    scientific = re.sub(r"\.?0*e", "e", f"{float(text):.14e}")
     return fixed if len(fixed) <= len(scientific) else scientific
