@@ -47,9 +47,8 @@ class Calls:
         return result
 
     def raw(self, rows: Ints, columns: Ints) -> Ints:
-        return self.unpacked(
-            rows, columns, np.tile(np.arange(4, dtype=np.uint8), (len(columns), 1))
-        )
+        unchanged = np.tile(np.arange(4, dtype=np.uint8), (len(columns), 1))
+        return self.unpacked(rows, columns, unchanged)
 
     def centred(
         self, rows: Ints, columns: Ints, frequency: Floats

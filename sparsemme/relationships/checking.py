@@ -33,72 +33,54 @@ def check(
     animal, given = codes[0, rows], codes[1:, rows].T
     given = np.where(absent[given], -1, given)
 
-    first_row = np.full(len(labels) + 1, -1, np.int32)
-    first_row[animal[::-1]] = np.arange(len(rows), dtype=np.int32)[::-1]
-    listed = first_row[animal] == np.arange(len(rows))
-    repeats = np.flatnonzero(~listed)
-    if (
-        conflicts := repeats[(given[repeats] != given[first_row[animal[repeats]]]).any(axis=1)]
-    ).size:
-        pair = rows[[first_row[animal[conflicts[0]]], conflicts[0]]]
-        given_as = [[labels[c] if c >= 0 else "" for c in codes[1:, row]] for row in pair]
-        told = [
-            f"{where(row)} gives {a!r} and {b!r}"
-            for row, (a, b) in zip(pair, given_as, strict=True)
-        ]
-        raise InputError(
-            f"animal {labels[animal[conflicts[0]]]!r} has conflicting parents: {told[0]}, "
-            f"but {told[1]}"
-        )
+    repeats = _repeats(labels, codes, rows, animal, given, where)
     if len(repeats):
-        animal, given = animal[listed], given[listed]
+        animal, given = np.delete(animal, repeats), np.delete(given, repeats, axis=0)
 
-    named = np.zeros(len(labels) + 1, bool)
-    named[given.ravel()] = True
-    named[-1] = False
-    group_codes, added = (
-        np.flatnonzero(named & is_group),
-        np.flatnonzero(named & ~is_group & (first_row < 0)),
-    )
+    # The members are the random groups, the parents with no row, and then the listed animals.
+    rowless = np.zeros(len(labels) + 1, bool)
+    rowless[given.ravel()] = True
+    rowless[-1] = rowless[animal] = False
+    added = np.flatnonzero(rowless & ~is_group)
+    group_codes = np.flatnonzero(rowless & is_group)
     group_codes = group_codes[_natural_order(labels[group_codes])]
-    members = np.concatenate([group_codes[: len(group_codes) * random_groups], added, animal])
-    place, parents = (
-        np.full(len(labels) + 1, -1, np.int32),
-        np.full((len(members), 2), -1, np.int32),
-    )
+    members = np.concatenate([group_codes, added, animal] if random_groups else [added, animal])
+    listed = slice(len(members) - len(animal), None)
+
+    place = np.full(len(labels) + 1, -1, np.int32)
     place[members] = np.arange(len(members))
-    place[group_codes], listed_places = -1, slice(len(members) - len(animal), None)
-    parents[listed_places] = place[given]
+    place[group_codes] = -1
+    parents = np.full((len(members), 2), -1, np.int32)
+    parents[listed] = place[given]
     order, generation = _sorted(parents, lambda path: labels[members[path]])
     parents = np.append(inverse_permutation(order), np.int32(-1))[parents[order]]
 
     from_group = None
     if len(group_codes):
-        place[:], from_group = -1, np.full_like(parents, -1)
+        place[:] = -1
         place[group_codes] = np.arange(len(group_codes))
-        from_group[listed_places] = place[given]
+        from_group = np.full_like(parents, -1)
+        from_group[listed] = place[given]
         from_group = from_group[order]
     shares = (0.5, 0.25 if grandsires else 0.5)
-    coefficients = (
-        descent.inbreeding(parents, shares, generation) if inbreeding else np.zeros(len(order))
-    )
-    counts = {
-        "parents with no row, added as founders": len(added),
-        "repeated rows, merged": len(repeats),
-    }
-    notes = [] if inbreeding else ["Inbreeding is ignored."]
-    ids, names = labels.take(members[order]), labels[group_codes]
+    if inbreeding:
+        coefficients = descent.inbreeding(parents, shares, generation)
+    else:
+        coefficients = np.zeros(len(order))
     return Pedigree(
-        ids,
-        parents,
-        generation,
-        coefficients,
-        shares,
-        names,
-        from_group,
-        random_groups,
-        counts,
-        notes,
+        ids=labels.take(members[order]),
+        parents=parents,
+        generation=generation,
+        coefficients=coefficients,
+        shares=shares,
+        groups=labels[group_codes],
+        from_group=from_group,
+        random_groups=random_groups,
+        counts={
+            "parents with no row, added as founders": len(added),
+            "repeated rows, merged": len(repeats),
+        },
+        notes=[] if inbreeding else ["Inbreeding is ignored."],
     )
 
 
@@ -129,7 +111,8 @@ def _not_animals(
         absent[code] = not labels[code].isdigit() or bool((own == code).any())
     if groups is not None:
         return absent, np.append(labels.isin(as_labels(list(groups))), False)
-    is_group, rowless = np.zeros(len(absent), bool), np.flatnonzero(~has_row[:-1])
+    is_group = np.zeros(len(absent), bool)
+    rowless = np.flatnonzero(~has_row[:-1])
     negative = rowless[np.asarray(labels[rowless].str.fullmatch(r"-\d+"), bool)]
     if len(negative) == 1:  # one group that holds every unknown parent, or -9, is only a spelling
         absent[negative] |= not labels[negative[0]].strip("-9") or not absent[codes[1:]].any()
@@ -149,6 +132,33 @@ def _animal_rows(
     if len(empty) == codes.shape[1]:
         raise InputError("the pedigree has no animals")
     return np.flatnonzero(~nobody[codes[0]])
+
+
+def _repeats(
+    labels: pd.Index,
+    codes: Ints,
+    rows: Ints,
+    animal: Ints,
+    given: Ints,
+    where: Callable[[int], str],
+) -> Ints:
+    """Which of the rows list an animal again. They must give it the same parents."""
+    first = np.full(len(labels) + 1, -1, np.int32)
+    first[animal[::-1]] = np.arange(len(rows), dtype=np.int32)[::-1]
+    repeats = np.flatnonzero(first[animal] != np.arange(len(rows)))
+    conflicts = repeats[(given[repeats] != given[first[animal[repeats]]]).any(axis=1)]
+    if len(conflicts) == 0:
+        return repeats
+
+    def told(row: int) -> str:
+        sire, dam = (labels[code] if code >= 0 else "" for code in codes[1:, row])
+        return f"{where(row)} gives {sire!r} and {dam!r}"
+
+    code = animal[conflicts[0]]
+    raise InputError(
+        f"animal {labels[code]!r} has conflicting parents: "
+        f"{told(rows[first[code]])}, but {told(rows[conflicts[0]])}"
+    )
 
 
 def _natural_order(names: pd.Index) -> Ints:

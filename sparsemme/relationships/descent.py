@@ -160,7 +160,8 @@ def inbreeding(parents: Ints, shares: tuple[float, float], generation: Ints) -> 
     start, members = group_by(rank.take(parents[:, side].take(both)), len(sires))
     young = both.take(members)
     families = sires[order], start, young, parents.take(young, axis=0)[:, 1 - side].copy()
-    coefficient, workspaces = np.zeros(size), SimpleQueue[Workspace]()
+    coefficient = np.zeros(size)
+    workspaces = SimpleQueue[Workspace]()
     for _ in range(thread_count()):
         shapes = (size + 1, (size + 2, 4), size + 1, len(first))
         integers = [np.zeros(shape, np.int32) for shape in shapes]

@@ -16,9 +16,7 @@ from sparsemme.relationships.genotypes import Genotypes
 from sparsemme.relationships.matrix import invert
 from sparsemme.relationships.vanraden import Apy, Markers
 
-FORMED = (
-    3_000  # genotyped animals up to which an APY inverse is written out, and so can be factored
-)
+FORMED = 3_000  # genotyped animals up to which an APY inverse is written out, to be factored
 
 
 @dataclass(frozen=True)
@@ -34,15 +32,15 @@ class MarkerLink:
 
     def effects(self, u: Floats) -> dict[str, Any]:
         """The markers' BLUPs from the animals', with what applying them to new animals needs."""
-        own, a = self.markers.genotypes, self.inverse.times(u[self.levels])
+        own = self.markers.genotypes
+        a = self.inverse.times(u[self.levels])
+        sums = self.markers.transposed_times(a, self.core)
         return {
             "markers": list(own.markers),
             "counted": [own.calls.counted[j] for j in own.columns],
             "other": [own.calls.other[j] for j in own.columns],
             "frequency": np.array(self.markers.frequency),
-            "effects": self.markers.transposed_times(a, self.core)
-            * self.weight
-            / self.markers.divisor,
+            "effects": sums * self.weight / self.markers.divisor,
             "mean": self.offset * a.sum(axis=0),
         }
 
@@ -93,12 +91,12 @@ def genomic(
     check_share("ridge", ridge)
     with limits():
         markers = Markers(genotypes, frequencies)
-        (core, rest), notes = markers.split(core, seed), genotypes.report()
+        core, rest = markers.split(core, seed)
+        notes = genotypes.report()
         within = markers.relationships(core)
         between = markers.relationships(rest, core) if len(rest) else within[:0]
-        diagonal = (
-            (1 - blend) * (markers.summary[0] if len(rest) else within.diagonal()) + blend + ridge
-        )
+        diagonal = (1 - blend) * (markers.summary[0] if len(rest) else within.diagonal())
+        diagonal = diagonal + blend + ridge
         within *= 1 - blend
         between *= 1 - blend
         np.fill_diagonal(within, diagonal[core])
@@ -106,5 +104,6 @@ def genomic(
         if prior.implicit and prior.size <= FORMED:
             prior = Prior(prior.size, dense=prior.times(np.eye(prior.size)))
     result = Genomic(genotypes.ids, prior, notes)
-    result.diagonal, result.link = diagonal, MarkerLink(markers, core, core, inner, 1 - blend, 0.0)
+    result.diagonal = diagonal
+    result.link = MarkerLink(markers, core, core, inner, weight=1 - blend, offset=0.0)
     return result

@@ -55,15 +55,14 @@ class Genotypes:
         """Less the animals, or markers, that are flagged for some reason."""
         labels = self.ids if kind == "animal" else self.markers
         reason = np.select(list(reasons.values()), list(reasons), "")
-        if (out := reason != "").any():
-            rows = pd.DataFrame({"kind": kind, "name": labels[out], "reason": reason[out]})
-            field = "rows" if kind == "animal" else "columns"
-            return replace(
-                self,
-                removed=pd.concat([self.removed, rows], ignore_index=True),
-                **{field: getattr(self, field)[~out]},
-            )
-        return self
+        out = reason != ""
+        if not out.any():
+            return self
+        more = pd.DataFrame({"kind": kind, "name": labels[out], "reason": reason[out]})
+        removed = pd.concat([self.removed, more], ignore_index=True)
+        if kind == "animal":
+            return replace(self, rows=self.rows[~out], removed=removed)
+        return replace(self, columns=self.columns[~out], removed=removed)
 
     def sample(self, rows: Ints) -> Ints:
         """Some of the animals' calls at markers spread over the genome."""
@@ -74,12 +73,12 @@ class Genotypes:
         """Pairs with nearly the same calls. Those that agree on a band of markers are compared."""
         if len(self.columns) < ENOUGH_MARKERS / 2:
             return []
-        calls, found, ids = self.sample(np.arange(len(self.rows))), set[tuple[int, int]](), self.ids
+        calls, ids = self.sample(np.arange(len(self.rows))), self.ids
+        found: set[tuple[int, int]] = set()
         random = np.random.default_rng(0)
         for _ in range(30):
-            keys = calls[:, random.integers(calls.shape[1], size=40)] @ random.integers(
-                2**55, size=40
-            )
+            band = random.integers(calls.shape[1], size=40)
+            keys = calls[:, band] @ random.integers(2**55, size=40)
             order = keys.argsort(kind="stable")
             same = np.flatnonzero(np.diff(keys[order]) == 0)
             one, two = calls[order[same]], calls[order[same + 1]]
@@ -100,11 +99,8 @@ class Genotypes:
         lines = [f"Genotypes of {len(self.rows):,} animals at {len(self.columns):,} markers."]
         for (kind, reason), own in self.removed.groupby(["kind", "reason"], sort=False):
             lines.append(f"Removed {len(own):,} {kind}s for {reason}: {listing(own['name'], 3)}.")
-        if pairs := self.duplicates:
-            lines.append(
-                "Duplicates or twins, which are kept: "
-                f"{listing((' = '.join(p) for p in pairs), 3)}."
-            )
+        if pairs := [" = ".join(pair) for pair in self.duplicates]:
+            lines.append(f"Duplicates or twins, which are kept: {listing(pairs, 3)}.")
         return lines
 
     def __repr__(self) -> str:
@@ -114,26 +110,28 @@ class Genotypes:
 def quality_control(
     calls: Calls, min_frequency: float, call_rate: float, animal_call_rate: float
 ) -> Genotypes:
-    for name, value in {
+    thresholds = {
         "min_frequency": min_frequency,
         "call_rate": call_rate,
         "animal_call_rate": animal_call_rate,
-    }.items():
+    }
+    for name, value in thresholds.items():
         if not 0 <= value <= 1:
             raise InputError(f"{name} must be between 0 and 1, not {value!r}")
     nothing = pd.DataFrame(columns=["kind", "name", "reason"], dtype=str)
     found = Genotypes(calls, np.arange(len(calls.ids)), np.arange(len(calls.markers)), nothing)
     called = 1 - found.tallies[0] / len(found.columns)
-    found = found.without(
-        "animal", {f"a call rate below {animal_call_rate:g}": called < animal_call_rate - 1e-12}
-    )
+    too_few = called < animal_call_rate - 1e-12
+    found = found.without("animal", {f"a call rate below {animal_call_rate:g}": too_few})
     if len(found.rows) == 0:
         raise InputError(
             f"no animal has a call rate of {animal_call_rate:g}; lower animal_call_rate"
         )
-    called, p = 1 - found.tallies[1] / len(found.rows), found.frequencies.to_numpy()
-    reasons = {f"a call rate below {call_rate:g}": called < call_rate - 1e-12}
-    reasons[f"a minor allele frequency below {min_frequency:g}"] = (
-        np.minimum(p, 1 - p) < min_frequency - 1e-12
-    )
+    called = 1 - found.tallies[1] / len(found.rows)
+    p = found.frequencies.to_numpy()
+    minor = np.minimum(p, 1 - p)
+    reasons = {
+        f"a call rate below {call_rate:g}": called < call_rate - 1e-12,
+        f"a minor allele frequency below {min_frequency:g}": minor < min_frequency - 1e-12,
+    }
     return found.without("marker", reasons)

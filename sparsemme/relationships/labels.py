@@ -12,19 +12,8 @@ from sparsemme.arrays import Flags, Ints
 from sparsemme.errors import InputError
 from sparsemme.relationships.numbering import factorize
 
-UNKNOWN = [
-    "",
-    " ",
-    "*",
-    ".",
-    "-",
-    "?",
-    "0.0",
-    "<NA>",
-    "#N/A",
-    "NaN",
-    *("0" * n for n in range(1, 21)),
-]
+UNKNOWN = ["", " ", "*", ".", "-", "?", "0.0", "<NA>", "#N/A", "NaN"]
+UNKNOWN += ["0" * n for n in range(1, 21)]
 UNKNOWN += [
     case(word)
     for word in ("na", "n/a", "nan", "null", "none", "unknown", "unk", "missing")
@@ -57,17 +46,15 @@ def as_labels(values: Any) -> pd.Index:
             )
         if (index.to_numpy() % 1 == 0).all():
             return as_labels(index.astype(np.int64))
-        index = (
-            pd.Index(index.to_numpy().astype(str).astype(float))
-            if index.dtype.itemsize < 8
-            else index
-        )
+        if index.dtype.itemsize < 8:  # by way of text, so that 0.1 is not 0.100000001490116
+            index = pd.Index(index.to_numpy().astype(str).astype(float))
     return pd.Index([label(value) for value in index], dtype=str)
 
 
 def whole(labels: pd.Index) -> pd.Index:
     """Ids that were all saved as floats, such as "12.0", as the whole numbers they are."""
-    if (given := labels.dropna())[:3].str.endswith(".0").any():
+    given = labels.dropna()
+    if given[:3].str.endswith(".0").any():
         floats = np.asarray(given.str.fullmatch(r"-?\d{1,15}\.0"), bool)
         if (floats | means_unknown(given)).all():
             return labels.str.removesuffix(".0")
@@ -148,18 +135,16 @@ def categories(column: Any) -> Categories:
 def in_numerical_order(factor: Categories) -> Categories:
     """A file's ids, kept as text, in the order that they would have had as numbers."""
     numeral = r"-?\d+(?:\.\d*)?"
-    if factor.declared or not all(
-        own.str.fullmatch(numeral).all() for own in (factor.levels[:20], factor.levels)
-    ):
+    if factor.declared or not factor.levels[:20].str.fullmatch(numeral).all():  # a quick look
+        return factor
+    if not factor.levels.str.fullmatch(numeral).all():
         return factor
     order = np.argsort(factor.levels.astype(float).to_numpy(), kind="stable")
     labels = factor.levels.take(order).str.replace(r"(\.\d*[1-9])0+$|\.0*$", r"\1", regex=True)
     merged, levels = labels.factorize()
-    return (
-        Categories(factor.recode(merged[order.argsort()]), levels)
-        if len(levels) == len(labels)
-        else Categories(factor.recode(order.argsort()), factor.levels.take(order))
-    )
+    if len(levels) < len(labels):  # 1.5 and 1.50 are both there, and stay apart
+        return Categories(factor.recode(order.argsort()), factor.levels.take(order))
+    return Categories(factor.recode(merged[order.argsort()]), levels)
 
 
 def interaction(factors: list[Categories]) -> Categories:
@@ -169,19 +154,15 @@ def interaction(factors: list[Categories]) -> Categories:
         left, right = result.used(), factor.used()
         keys = left.codes.astype(np.int64) * len(right.levels) + right.codes
         missing = (left.codes < 0) | (right.codes < 0)
-        codes, cells = np.full(len(keys), -1, np.int32), keys[~missing]
-        codes[~missing], cells = pd.factorize(cells, sort=True)
+        codes = np.full(len(keys), -1, np.int32)
+        codes[~missing], cells = pd.factorize(keys[~missing], sort=True)
         first, second = np.divmod(cells, max(len(right.levels), 1))
-        result = Categories(
-            codes,
-            _quoted(left, factors[0] is result).take(first)
-            + ":"
-            + _quoted(right, True).take(second),
-        )
+        outer = _quoted(left.levels) if result is factors[0] else left.levels
+        result = Categories(codes, outer.take(first) + ":" + _quoted(right.levels).take(second))
     return result
 
 
-def _quoted(factor: Categories, single: bool) -> pd.Index:
+def _quoted(levels: pd.Index) -> pd.Index:
     """Levels with a colon of their own go in quotes, so that no two combinations read alike."""
-    colon = np.asarray(factor.levels.str.contains(":", regex=False)) & single
-    return factor.levels.where(~colon, '"' + factor.levels + '"') if colon.any() else factor.levels
+    colon = np.asarray(levels.str.contains(":", regex=False), bool)
+    return levels.where(~colon, '"' + levels + '"') if colon.any() else levels

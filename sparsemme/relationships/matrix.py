@@ -37,21 +37,20 @@ def from_matrix(matrix: Any, ids: Any, inverse: bool) -> Relationship:
                 prior.log_determinant()  # which proves it positive definite
             return Relationship(labels, prior, [])
     except NotPositiveDefiniteError as error:
-        what = (
-            "inverse is not positive definite" if inverse else "matrix is not positive semidefinite"
-        )
-        raise InputError(f"the relationship's {what}, at id {labels[error.equation]!r}") from None
+        what, needed = ("inverse", "definite") if inverse else ("matrix", "semidefinite")
+        raise InputError(
+            f"the relationship's {what} is not positive {needed}, at id {labels[error.equation]!r}"
+        ) from None
 
 
 def invert(matrix: Any, labels: pd.Index, name: str) -> Relationship:
     """The relationship with this K, made invertible if it is singular."""
-    size, notes, diagonal = len(labels), list[str](), matrix.diagonal().copy()
+    size, diagonal = len(labels), matrix.diagonal().copy()
 
     def prior(ridge: float) -> Prior:
         if scipy.sparse.issparse(matrix):
-            found, log = block_inverse(
-                matrix + ridge * scipy.sparse.eye_array(size), "the relationship"
-            )
+            shift = ridge * scipy.sparse.eye_array(size)
+            found, log = block_inverse(matrix + shift, "the relationship")
             if found.nnz <= DENSE_SHARE * size * size:
                 return Prior(size, found, log_determinant=log)
             return Prior(size, dense=found.toarray(), log_determinant=log)
@@ -62,11 +61,12 @@ def invert(matrix: Any, labels: pd.Index, name: str) -> Relationship:
         return Prior(size, dense=found, log_determinant=log)
 
     try:
-        result = Relationship(labels, prior(0.0), notes)
+        result = Relationship(labels, prior(0.0), [])
     except NotPositiveDefiniteError:
         ridge = RIDGE * float(diagonal.mean())
-        result, diagonal = Relationship(labels, prior(ridge), notes), diagonal + ridge
-        notes.append(f"{name} is singular, so {ridge:.2g} was added to its diagonal.")
+        note = f"{name} is singular, so {ridge:.2g} was added to its diagonal."
+        result = Relationship(labels, prior(ridge), [note])
+        diagonal = diagonal + ridge
     result.diagonal = diagonal
     return result
 
@@ -100,11 +100,10 @@ def _checked(matrix: Any, labels: pd.Index) -> Any:
     """A full symmetric matrix of floats, sparse if it mostly is. One triangle alone is mirrored."""
     size, sparse = len(labels), scipy.sparse.issparse(matrix)
     try:
-        matrix = (
-            scipy.sparse.csr_array(matrix, dtype=float, copy=True)
-            if sparse
-            else np.array(matrix, float, order="C")
-        )
+        if sparse:
+            matrix = scipy.sparse.csr_array(matrix, dtype=float, copy=True)
+        else:
+            matrix = np.array(matrix, float, order="C")
     except (TypeError, ValueError) as error:
         raise InputError(f"the relationship must be a matrix of numbers: {error}") from error
     if matrix.shape != (size, size) or size == 0:
@@ -115,15 +114,14 @@ def _checked(matrix: Any, labels: pd.Index) -> Any:
         raise InputError("the relationship has a value that is infinite or missing")
     if (bad := np.flatnonzero(matrix.diagonal() <= 0)).size:
         raise InputError(f"the relationship's diagonal is not positive at id {labels[bad[0]]!r}")
-    worst, limit = _asymmetry(matrix), 1e-6 * matrix.diagonal().max()
-    if worst[0] > limit:
+    worst, row, column = _asymmetry(matrix)
+    if worst > 1e-6 * matrix.diagonal().max():
         pieces = scipy.sparse.coo_array(matrix)
         if len(set(np.sign(pieces.row - pieces.col)[pieces.data != 0]) - {0}) > 1:
-            raise InputError(
-                f"the relationship is not symmetric, at ids {listing(labels[list(worst[1:])])}"
-            )
+            pair = listing(labels[[row, column]])
+            raise InputError(f"the relationship is not symmetric, at ids {pair}")
         matrix = matrix + matrix.T - scipy.sparse.diags_array(matrix.diagonal())
-    elif worst[0]:
+    elif worst:
         matrix = (matrix + matrix.T) / 2
     if sparse and matrix.nnz > DENSE_SHARE * size * size:
         return matrix.toarray()

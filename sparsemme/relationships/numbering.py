@@ -49,11 +49,8 @@ def _chunks(texts: Any) -> Iterator[tuple[Ints, Ints, Ints]]:
         for low in range(0, len(piece), CHUNK):
             own = piece.slice(low, CHUNK)
             ends = np.frombuffer(offsets, np.int64, len(own) + 1, 8 * own.offset).copy()
-            yield (
-                ends,
-                data,
-                np.asarray(own.is_valid()) if own.null_count else np.ones(len(own), bool),
-            )
+            present = np.asarray(own.is_valid()) if own.null_count else np.ones(len(own), bool)
+            yield ends, data, present
 
 
 @helper

@@ -39,6 +39,11 @@ class Pedigree(Relationship):
     def __post_init__(self) -> None:
         self.genetic_multiple = 1.0 if self.shares[1] == 0.5 else 4.0
 
+    @property
+    def first_animal(self) -> int:
+        """The place in `ids` that follows the random groups."""
+        return len(self.groups) if self.random_groups else 0
+
     @lazy
     def mendelian(self) -> Floats:
         """D: the variance of each animal's own sampling."""
@@ -110,7 +115,7 @@ class Pedigree(Relationship):
         reached = np.zeros((len(self), 1))
         reached[members] = 1.0
         descent.pass_up(self.links, (1.0, 1.0), reached)
-        reached[: len(self.groups) * self.random_groups] = 1.0
+        reached[: self.first_animal] = 1.0
         kept = np.flatnonzero(reached)
         place = np.full(len(self) + 1, -1, np.int32)
         place[kept] = np.arange(len(kept))
@@ -159,13 +164,11 @@ class Pedigree(Relationship):
         ids = as_labels(ids)
 
         def padded(array: Ints, value: int) -> Ints:
-            return np.concatenate(
-                [array, np.full((len(ids), *array.shape[1:]), value, array.dtype)]
-            )
+            more = np.full((len(ids), *array.shape[1:]), value, array.dtype)
+            return np.concatenate([array, more])
 
-        note = (
-            f"{len(ids):,} animals not in the pedigree were added as founders: {listing(ids, 3)}."
-        )
+        some = listing(ids, 3)
+        note = f"{len(ids):,} animals not in the pedigree were added as founders: {some}."
         return replace(
             self,
             ids=self.ids.append(ids),
@@ -178,33 +181,34 @@ class Pedigree(Relationship):
 
     def report(self) -> pd.Series:
         """Counts, depth, completeness and inbreeding."""
-        real = slice(len(self.groups) * self.random_groups, None)
-        known, coefficient = (self.parents[real] >= 0).sum(axis=1), self.coefficients[real]
+        real = slice(self.first_animal, None)
+        parents, coefficient = self.parents[real], self.coefficients[real]
+        known = (parents >= 0).sum(axis=1)
         sires, dams = (np.bincount(p[p >= 0], minlength=len(self)) > 0 for p in self.parents.T)
         equivalents = ((self.parents >= 0) @ np.array(self.shares))[:, None].copy()
         descent.pass_down(self.parents, self.shares, equivalents)
         second = "dams" if self.shares[1] == 0.5 else "maternal grandsires"
-        facts: dict[str, Any] = {"animals": len(known), "founders": int((known == 0).sum())}
-        facts |= {
+        facts: dict[str, Any] = {
+            "animals": len(known),
+            "founders": int((known == 0).sum()),
             "one parent known": int((known == 1).sum()),
             "both parents known": int((known == 2).sum()),
-        }
-        facts |= {"sires": int(sires.sum()), second: int(dams.sum()), **self.counts}
-        facts["unknown-parent groups"] = len(self.groups)
-        facts["depth in generations"] = int(self.generation.max())
-        facts["completeness (mean equivalent generations)"] = float(equivalents[real].mean())
-        facts["inbred animals"] = int((coefficient > 0).sum())
-        facts |= {
+            "sires": int(sires.sum()),
+            second: int(dams.sum()),
+            **self.counts,
+            "unknown-parent groups": len(self.groups),
+            "depth in generations": int(self.generation.max()),
+            "completeness (mean equivalent generations)": float(equivalents[real].mean()),
+            "inbred animals": int((coefficient > 0).sum()),
             "mean inbreeding": float(coefficient.mean()),
             "maximum inbreeding": float(coefficient.max()),
         }
         if second == "dams":
-            facts["selfed"] = int(
-                ((known == 2) & (self.parents[real, 0] == self.parents[real, 1])).sum()
-            )
-            facts["used as both sire and dam"] = int((sires & dams).sum())
-            if (sires & dams).any():
-                facts["which are"] = listing(self.ids[sires & dams])
+            both = sires & dams
+            facts["selfed"] = int(((known == 2) & (parents[:, 0] == parents[:, 1])).sum())
+            facts["used as both sire and dam"] = int(both.sum())
+            if both.any():
+                facts["which are"] = listing(self.ids[both])
         return pd.Series(facts, dtype=object, name="pedigree")
 
     def __repr__(self) -> str:

@@ -38,10 +38,8 @@ class Implicit(Prior):
         self.places, self.g, self.tau, self.omega = places, g, tau, omega
         cut, genotyped = pedigree.ancestry(places)
         others = np.setdiff1d(np.arange(len(cut)), genotyped)
-        self.own, self.between = (
-            cut.inverse[genotyped][:, genotyped],
-            cut.inverse[genotyped][:, others],
-        )
+        self.own = cut.inverse[genotyped][:, genotyped]
+        self.between = cut.inverse[genotyped][:, others]
         self._others = cut.inverse[others][:, others]
 
     @lazy
@@ -51,23 +49,22 @@ class Implicit(Prior):
         return cholesky
 
     def a22_inverse(self, x: Floats) -> Floats:
-        if self.between.shape[1] == 0:
-            return np.asarray(self.own @ x)
-        return np.asarray(
-            self.own @ x - self.between @ self._cholesky.factor.solve(x.T @ self.between).T
-        )
+        result = self.own @ x
+        if self.between.shape[1]:
+            result -= self.between @ self._cholesky.factor.solve(x.T @ self.between).T
+        return np.asarray(result)
+
+    def change(self, x: Floats) -> Floats:
+        """(tau G^-1 - omega A22^-1) x, for x with a row a genotyped animal."""
+        return self.tau * self.g.times(x) - self.omega * self.a22_inverse(x)
 
     def add_rest(self, x: Floats, out: Floats) -> None:
-        out[self.places] += self.tau * self.g.times(x[self.places]) - self.omega * self.a22_inverse(
-            x[self.places]
-        )
+        out[self.places] += self.change(x[self.places])
 
     def diagonal(self) -> Floats:
         """Near enough to precondition: A^11 is taken as its diagonal."""
-        result, a22 = (
-            super().diagonal(),
-            self.own.diagonal() - self.between.power(2) @ (1 / self._others.diagonal()),
-        )
+        result = super().diagonal()
+        a22 = self.own.diagonal() - self.between.power(2) @ (1 / self._others.diagonal())
         result[self.places] += self.tau * self.g.diagonal() - min(self.omega, 1.0) * a22
         return result
 
@@ -98,10 +95,10 @@ class SingleStep(Genomic):
     def including(self, ids: pd.Index) -> SingleStep:
         pedigree, prior = self.pedigree.including(ids), copy(self.prior)
         prior.size, prior.sparse = len(pedigree), pedigree.inverse
-        vars(prior).pop("edges", None), vars(prior).pop("_factor", None)
-        return SingleStep(
-            pedigree, prior, [*self.notes, pedigree.notes[-1]], self.link, self.agreement
-        )
+        for cached in ("edges", "_factor"):
+            vars(prior).pop(cached, None)
+        notes = [*self.notes, pedigree.notes[-1]]
+        return SingleStep(pedigree, prior, notes, self.link, self.agreement)
 
     def colour(self, noise: Floats) -> Floats:
         """A draw from A, moved by regression so that the genotyped animals have a draw from G."""
@@ -109,10 +106,10 @@ class SingleStep(Genomic):
             return super().colour(noise)
         if (prior.tau, prior.omega) != (1, 1):
             raise InputError("variances cannot be estimated with APY unless tau and omega are 1")
-        result, change = self.pedigree.colour(noise), np.zeros(noise.shape)
-        more = np.random.default_rng(zlib.crc32(noise.tobytes())).choice(
-            [-1.0, 1.0], noise[prior.places].shape
-        )
+        result = self.pedigree.colour(noise)
+        random = np.random.default_rng(zlib.crc32(noise.tobytes()))
+        more = random.choice([-1.0, 1.0], noise[prior.places].shape)
+        change = np.zeros(noise.shape)
         change[prior.places] = prior.a22_inverse(prior.g.colour(more) - result[prior.places])
         return result + self.pedigree.times(change)
 
@@ -142,18 +139,12 @@ def single_step(
     if not (tau > 0 and 0 <= omega <= 1):
         raise InputError(f"tau must be positive and omega from 0 to 1, not {tau!r} and {omega!r}")
     with limits():
-        lost = positions(genotypes.ids, pedigree.ids) < 0
-        if lost.all():
-            raise InputError(
-                f"no genotyped animal, such as {listing(genotypes.ids[:3])}, is in the pedigree"
-            )
-        pedigree = pedigree.including(genotypes.ids[lost]) if lost.any() else pedigree
+        pedigree = _with_genotyped(pedigree, genotypes)
         markers = Markers(_without_conflicts(pedigree, genotypes, conflicts), frequencies)
-        places, (core, rest) = (
-            positions(markers.genotypes.ids, pedigree.ids),
-            markers.split(core, seed),
-        )
-        within, a_within = markers.relationships(core), pedigree.block(places[core], places[core])
+        places = positions(markers.genotypes.ids, pedigree.ids)
+        core, rest = markers.split(core, seed)
+        within = markers.relationships(core)
+        a_within = pedigree.block(places[core], places[core])
         agreement = _agreement(within, a_within, len(markers.frequency))
         offset, scale = _tuning(markers, pedigree, places, blend) if tune else (0.0, 1.0)
         weight = scale * (1 - blend)
@@ -164,54 +155,61 @@ def single_step(
             block += offset
         for span in blocks(len(core), len(core)):
             within[span] += scale * blend * a_within[span]
-        for span in blocks(len(rest) // 4, len(core)) if len(rest) else ():
-            between[:, span] += scale * blend * pedigree.block(places[rest], places[core[span]])
+        if len(rest):
+            for span in blocks(len(rest) // 4, len(core)):
+                between[:, span] += scale * blend * pedigree.block(places[rest], places[core[span]])
 
-        notes = [*pedigree.notes, *markers.genotypes.report()]
-        notes.append(
-            "Off the diagonal, G and A22 have correlation {:.2f} and slope {:.2f}.".format(
-                *agreement
-            )
-        )
-        notes.append(f"G is {offset:.3f} + {scale:.3f} ({1 - blend:g} G + {blend:g} A22).")
+        correlation, slope = agreement
+        notes = [
+            *pedigree.notes,
+            *markers.genotypes.report(),
+            f"Off the diagonal, G and A22 have correlation {correlation:.2f} "
+            f"and slope {slope:.2f}.",
+            f"G is {offset:.3f} + {scale:.3f} ({1 - blend:g} G + {blend:g} A22).",
+        ]
         inner, g = inverse_of(markers, core, rest, within, between, diagonal, notes)
         del within
-        prior: Prior
         if len(rest):
-            prior = Implicit(pedigree, places, g, tau, omega)
-            if len(places) <= FORMED:
-                identity = np.eye(len(places))
-                prior = Prior(
-                    len(pedigree),
-                    pedigree.inverse,
-                    tau * g.times(identity) - omega * prior.a22_inverse(identity),
-                    places,
-                )
+            prior = _with_apy(pedigree, places, g, tau, omega)
         else:
-            change, log_a22 = dense_inverse(np.ascontiguousarray(a_within.T), overwrite=True)
-            change *= -omega / tau
-            change += g.dense
-            change *= tau
-            known = (
-                pedigree.log_determinant + g.log_determinant() - log_a22
-                if tau == omega == 1
-                else None
-            )
-            prior = Prior(len(pedigree), pedigree.inverse, change, places, known)
+            prior = _in_full(pedigree, places, g, a_within, tau, omega)
     agreement = pd.concat([agreement, pd.Series({"offset": offset, "scale": scale})])
-    return SingleStep(
-        pedigree,
-        prior,
-        notes,
-        MarkerLink(markers, core, places[core], inner, weight, offset),
-        agreement,
-    )
+    link = MarkerLink(markers, core, places[core], inner, weight, offset)
+    return SingleStep(pedigree, prior, notes, link, agreement)
+
+
+def _with_apy(pedigree: Pedigree, places: Ints, g: Prior, tau: float, omega: float) -> Prior:
+    implicit = Implicit(pedigree, places, g, tau, omega)
+    if len(places) > FORMED:
+        return implicit
+    return Prior(len(pedigree), pedigree.inverse, implicit.change(np.eye(len(places))), places)
+
+
+def _in_full(
+    pedigree: Pedigree, places: Ints, g: Prior, a22: Floats, tau: float, omega: float
+) -> Prior:
+    """H^-1 with its genotyped block written out, in the storage of A22."""
+    change, log_a22 = dense_inverse(np.ascontiguousarray(a22.T), overwrite=True)
+    change *= -omega / tau
+    change += g.dense
+    change *= tau
+    log_h = pedigree.log_determinant + g.log_determinant() - log_a22 if tau == omega == 1 else None
+    return Prior(len(pedigree), pedigree.inverse, change, places, log_h)
+
+
+def _with_genotyped(pedigree: Pedigree, genotypes: Genotypes) -> Pedigree:
+    lost = positions(genotypes.ids, pedigree.ids) < 0
+    if lost.all():
+        some = listing(genotypes.ids[:3])
+        raise InputError(f"no genotyped animal, such as {some}, is in the pedigree")
+    return pedigree.including(genotypes.ids[lost]) if lost.any() else pedigree
 
 
 def _without_conflicts(pedigree: Pedigree, genotypes: Genotypes, limit: float) -> Genotypes:
     if len(genotypes.columns) < ENOUGH_MARKERS:
         return genotypes
-    places, row = positions(genotypes.ids, pedigree.ids), np.full(len(pedigree) + 1, -1)
+    places = positions(genotypes.ids, pedigree.ids)
+    row = np.full(len(pedigree) + 1, -1)
     row[places] = np.arange(len(places))
     parents = row[pedigree.parents[places]][:, np.array(pedigree.shares) == 0.5]
     young, side = np.nonzero(parents >= 0)
@@ -220,9 +218,8 @@ def _without_conflicts(pedigree: Pedigree, genotypes: Genotypes, limit: float) -
         raise InputError(
             f"{wrong.sum():,} of {len(wrong):,} pairs of parent and offspring conflict: {MISMATCH}"
         )
-    return genotypes.without(
-        "animal", {"a conflict with a parent": np.isin(np.arange(len(places)), young[wrong])}
-    )
+    flagged = np.isin(np.arange(len(places)), young[wrong])
+    return genotypes.without("animal", {"a conflict with a parent": flagged})
 
 
 def _agreement(g: Floats, a: Floats, markers: int) -> pd.Series:
@@ -233,7 +230,8 @@ def _agreement(g: Floats, a: Floats, markers: int) -> pd.Series:
     if len(x) < 3 or np.ptp(x) == 0 or np.ptp(y) == 0:
         return pd.Series({"correlation": np.nan, "slope": np.nan})
     correlation = np.corrcoef(x, y)[0, 1]
-    slope, error = correlation * y.std() / x.std(), y.std() / x.std() / len(x) ** 0.5
+    slope = correlation * y.std() / x.std()
+    error = y.std() / x.std() / len(x) ** 0.5
     if markers >= ENOUGH_MARKERS and len(g) >= 30 and slope < 0.25 and slope + 4 * error < 0.5:
         raise InputError(
             f"G and A22 have a correlation of {correlation:.2f}, and a slope of {slope:.2f} where "
@@ -246,13 +244,12 @@ def _tuning(
     markers: Markers, pedigree: Pedigree, places: Ints, blend: float
 ) -> tuple[float, float]:
     """a and b that give a + b G A22's means, which need only each matrix's trace and sum."""
-    size, genotyped = len(places), np.bincount(places, minlength=len(pedigree)).astype(float)
-    a = np.array(
-        [pedigree.diagonal[places].mean(), genotyped @ pedigree.times(genotyped) / size**2]
-    )
-    g = (1 - blend) * np.array(
-        [markers.summary[0].mean(), markers.summary[1] / size**2]
-    ) + blend * a
+    size = len(places)
+    genotyped = np.bincount(places, minlength=len(pedigree)).astype(float)
+    a_sum = genotyped @ pedigree.times(genotyped)
+    g_diagonal, g_sum = markers.summary
+    a = np.array([pedigree.diagonal[places].mean(), a_sum / size**2])
+    g = (1 - blend) * np.array([g_diagonal.mean(), g_sum / size**2]) + blend * a
     if not g[0] > g[1]:
         raise InputError("G cannot be tuned on so few distinct genotypes; give tune=False")
     scale = float((a[0] - a[1]) / (g[0] - g[1]))

@@ -33,7 +33,8 @@ class Markers:
             raise InputError("genotypes must come from sparsemme.genotypes")
         if len(genotypes.columns) == 0:
             raise InputError("no marker is left: " + " ".join(genotypes.report()))
-        self.genotypes, self.frequency = genotypes, _frequencies(genotypes, frequencies)
+        self.genotypes = genotypes
+        self.frequency = _frequencies(genotypes, frequencies)
         self.divisor = 2 * float(self.frequency @ (1 - self.frequency))
         if self.divisor == 0:
             raise InputError("no marker varies")
@@ -49,31 +50,26 @@ class Markers:
     @lazy
     def summary(self) -> tuple[Floats, float]:
         """The diagonal of G, and the sum of all its entries."""
-        pieces = [
-            (np.einsum("ij,ij->i", z, z), (z.sum(axis=0) ** 2).sum()) for _, z in self._blocks()
-        ]
-        return np.sum([p[0] for p in pieces], axis=0) / self.divisor, float(
-            sum(p[1] for p in pieces)
-        ) / self.divisor
+        diagonal, total = np.zeros(len(self.genotypes.rows)), 0.0
+        for _, z in self._blocks():
+            diagonal += np.einsum("ij,ij->i", z, z)
+            total += float((z.sum(axis=0) ** 2).sum())
+        return diagonal / self.divisor, total / self.divisor
 
     def relationships(self, rows: Ints, columns: Ints | None = None) -> Floats:
         """A block of G. With no missing call it is summed exactly in single precision, twice as
         fast, from Y = Z + 1 f', whose entries are whole numbers."""
-        own, shift = self.genotypes, 2 * self.frequency - np.round(2 * self.frequency)
+        own, centre = self.genotypes, np.round(2 * self.frequency)
+        shift = 2 * self.frequency - centre
         sets = [rows] if columns is None else [rows, columns]
         shape = len(rows), len(sets[-1])
-        reserve(
-            12.0 * shape[0] * shape[1],
-            f"{shape[0]:,} by {shape[1]:,} genomic relationships",
-            "give a smaller core",
-        )
+        what = f"{shape[0]:,} by {shape[1]:,} genomic relationships"
+        reserve(12.0 * shape[0] * shape[1], what, "give a smaller core")
         kind = np.float64 if own.tallies[1].any() else np.float32
-        table = np.where(
-            np.arange(4) == MISSING,
-            shift[:, None],
-            np.arange(4) - np.round(2 * self.frequency)[:, None],
-        ).astype(kind)
-        total, pulls = np.zeros(shape[::-1], kind, order="F"), [np.zeros(len(s)) for s in sets]
+        table = (np.arange(4) - centre[:, None]).astype(kind)
+        table[:, MISSING] = shift
+        total = np.zeros(shape[::-1], kind, order="F")
+        pulls = [np.zeros(len(s)) for s in sets]
         syrk, gemm = blas.get_blas_funcs(["syrk", "gemm"], dtype=kind)
         for span in blocks(max(shape), len(own.columns)):
             y = [own.calls.unpacked(own.rows[s], own.columns[span], table[span]) for s in sets]
@@ -99,13 +95,11 @@ class Markers:
         if core is None or core is False:
             return np.arange(len(ids)), np.arange(0)
         if isinstance(core, int | np.integer):
-            chosen = np.random.default_rng(Control(seed=seed).seed).permutation(ids.argsort())[
-                : max(core, 0)
-            ]
+            random = np.random.default_rng(Control(seed=seed).seed)
+            chosen = random.permutation(ids.argsort())[: max(core, 0)]
         else:
-            chosen = positions(
-                labels := as_labels(np.atleast_1d(core if np.isscalar(core) else list(core))), ids
-            )
+            labels = as_labels(np.atleast_1d(core if np.isscalar(core) else list(core)))
+            chosen = positions(labels, ids)
             if (chosen < 0).any():
                 raise InputError(f"core animals have no genotypes: {listing(labels[chosen < 0])}")
         if len(chosen) == 0:
@@ -141,16 +135,12 @@ class Apy(Prior):
     ) -> None:
         """`between` is G[rest, core], and is overwritten."""
         super().__init__(len(core) + len(rest), dense=inner.dense, clique=core)
-        self.inner, self.rest, self.regression, self.own = (
-            inner,
-            rest,
-            between,
-            diagonal[rest].copy(),
-        )
+        self.inner, self.rest = inner, rest
+        self.regression = between
+        self.own = diagonal[rest]  # m
         for span in blocks(len(core), len(rest)):
-            found = wide(
-                partial(np.matmul, between[span], inner.dense), 2.0 * between[span].size * len(core)
-            )
+            flops = 2.0 * between[span].size * len(core)
+            found = wide(partial(np.matmul, between[span], inner.dense), flops)
             self.own[span] -= np.einsum("ij,ij->i", found, between[span])
             between[span] = found
         self.own = np.maximum(self.own, 1e-6 * diagonal.mean())
@@ -158,9 +148,8 @@ class Apy(Prior):
     def add_rest(self, x: Floats, out: Floats) -> None:
         super().add_rest(x, out)
         flops = 40.0 * self.regression.size
-        apart = (x[self.rest] - wide(lambda: self.regression @ x[self.clique], flops)) / self.own[
-            :, None
-        ]
+        apart = x[self.rest] - wide(lambda: self.regression @ x[self.clique], flops)
+        apart /= self.own[:, None]
         out[self.rest] += apart
         out[self.clique] -= wide(lambda: apart.T @ self.regression, flops).T
 
@@ -175,7 +164,6 @@ class Apy(Prior):
     def colour(self, noise: Floats) -> Floats:
         result = np.empty(noise.shape)
         result[self.clique] = self.inner.colour(noise[self.clique])
-        result[self.rest] = (
-            self.regression @ result[self.clique] + np.sqrt(self.own)[:, None] * noise[self.rest]
-        )
+        result[self.rest] = self.regression @ result[self.clique]
+        result[self.rest] += np.sqrt(self.own)[:, None] * noise[self.rest]
         return result
