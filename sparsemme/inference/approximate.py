@@ -6,9 +6,11 @@ parents and back, never returning to where it came from, as if the pedigree had 
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 import numpy as np
 
-from sparsemme.arrays import Floats
+from sparsemme.arrays import Floats, Ints
 from sparsemme.equations.columns import Columns
 from sparsemme.equations.matrix_free import node_blocks
 from sparsemme.equations.system import Design
@@ -29,7 +31,8 @@ def error_blocks(
     related: Relationship | None,
 ) -> Floats:
     """Approximately, the diagonal blocks of C^-1 for one term."""
-    own, identity = _own_information(design, precision, roots, term), np.eye(len(roots[term]))
+    own = _own_information(design, precision, roots, term)
+    identity = np.eye(len(roots[term]))
     if related is not None and (pedigree := related.pedigree) is not None:
         return _through_pedigree(own, pedigree)
     return inverses(own + identity / (1.0 if related is None else related.diagonal[:, None, None]))
@@ -40,35 +43,37 @@ def _own_information(
 ) -> Floats:
     """Terms on the same levels, such as a permanent environment, are absorbed exactly. Any other
     effect takes from each row its leverage there: one over the size of a contemporary group."""
-    own, twins, left = design.parts[term], [term], np.ones(design.rows)
+    own, twins = design.parts[term], [term]
+    left = np.ones(design.rows)
     weight = np.ones(design.rows)
     if precision is not None:
         weight = precision.values[precision.node == precision.row_of_slot(), 0]
     for other, part in enumerate(design.parts):
-        if other < len(roots) and other != term and _same_levels(own, part):
+        is_random = other < len(roots)
+        if other == term:
+            continue
+        if is_random and _same_levels(own, part):
             twins.append(other)
-        elif other != term:
-            root = roots[other] if other < len(roots) else np.eye(part.width)
-            blocks = root.T @ node_blocks(part, precision) @ root + (other < len(roots)) * np.eye(
-                part.width
-            )
-            errors, rows = root @ inverses(blocks) @ root.T, part.row_of_slot()
-            for low, high in spans(len(rows), 1 + part.values.size * part.width // 2_000_000):
-                values, mine = part.values[low:high], rows[low:high]
-                leverage = np.einsum("si,sij,sj->s", values, errors[part.node[low:high]], values)
-                np.multiply.at(left, mine, (1 - weight[mine] * leverage).clip(0))
-    scale, k = np.sqrt(left)[own.row_of_slot(), None], own.width
+            continue
+        root = roots[other] if is_random else np.eye(part.width)
+        blocks = root.T @ node_blocks(part, precision) @ root
+        if is_random:
+            blocks += np.eye(part.width)
+        errors = root @ inverses(blocks) @ root.T
+        rows = part.row_of_slot()
+        for low, high in spans(len(rows), 1 + part.values.size * part.width // 2_000_000):
+            values, mine = part.values[low:high], rows[low:high]
+            leverage = np.einsum("si,sij,sj->s", values, errors[part.node[low:high]], values)
+            np.multiply.at(left, mine, (1 - weight[mine] * leverage).clip(0))
+    scale = np.sqrt(left)[own.row_of_slot(), None]
     values = np.hstack([design.parts[twin].values @ roots[twin] for twin in twins])
     values *= scale
     blocks = node_blocks(own._replace(values=values), precision)
     if len(twins) == 1:
         return blocks
-    return np.asarray(
-        blocks[:, :k, :k]
-        - blocks[:, :k, k:]
-        @ inverses(blocks[:, k:, k:] + np.eye(values.shape[1] - k))
-        @ blocks[:, k:, :k]
-    )
+    k = own.width
+    of_twins = inverses(blocks[:, k:, k:] + np.eye(values.shape[1] - k))
+    return np.asarray(blocks[:, :k, :k] - blocks[:, :k, k:] @ of_twins @ blocks[:, k:, :k])
 
 
 def _same_levels(one: Columns, two: Columns) -> bool:
@@ -79,18 +84,22 @@ def _same_levels(one: Columns, two: Columns) -> bool:
     return np.array_equal(there[one.node], two.node) and np.array_equal(back[two.node], one.node)
 
 
+def _batches(pedigree: Pedigree) -> list[Ints]:
+    """Sets of levels of one generation, oldest first. Random groups come before the founders."""
+    generation = pedigree.generation.copy()
+    generation[pedigree.first_animal :] += 1
+    start, members = group_by(generation, generation.max() + 1)
+    return [
+        members[first + low : first + high]
+        for first, last in pairwise(start)
+        for low, high in spans(last - first, 1 + (last - first) // 200_000)
+    ]
+
+
 def _through_pedigree(information: Floats, pedigree: Pedigree) -> Floats:
     size, k, _ = information.shape
     identity, shares, parents = np.eye(k), np.square(pedigree.shares), pedigree.links
-    generation = pedigree.generation + (
-        np.arange(size) >= len(pedigree.groups) * pedigree.random_groups
-    )
-    start, members = group_by(generation, generation.max() + 1)
-    batches = [
-        members[start[g] :][low:high]
-        for g in range(len(start) - 1)
-        for low, high in spans(start[g + 1] - start[g], 1 + (start[g + 1] - start[g]) // 200_000)
-    ]
+    batches = _batches(pedigree)
     known = (parents >= 0)[:, :, None, None]
     # What each parent gives, without what this offspring told it; and what the offspring tells.
     given = known * pedigree.diagonal[parents][:, :, None, None] * identity
@@ -103,12 +112,10 @@ def _through_pedigree(information: Floats, pedigree: Pedigree) -> Floats:
             below = information[batch]
             for side in range(2):
                 noise = sampling[batch] * identity + shares[1 - side] * given[batch, 1 - side]
-                message = (
-                    shares[side] * known[batch, side] * inverses(identity + below @ noise) @ below
-                )
-                places = parents[batch, side, None].astype(np.int64) % size * k * k + np.arange(
-                    k * k
-                )
+                share = shares[side] * known[batch, side]
+                message = share * inverses(identity + below @ noise) @ below
+                parent = parents[batch, side, None].astype(np.int64) % size
+                places = parent * k * k + np.arange(k * k)
                 np.add.at(flat, places.ravel(), (message - told[batch, side]).ravel())
                 told[batch, side] = message
         for batch in batches:

@@ -24,17 +24,17 @@ TASKS = 32
 def draw(posterior: Posterior, seed: int, index: int) -> Floats:
     """A new y, in the engine's basis. Draw `index` of a seed is the same wherever it is made."""
     model, design, solution = posterior.model, posterior.problem.design, posterior.point.solution
-    random, v = np.random.default_rng([seed, index]), solution.v.copy()
+    random = np.random.default_rng([seed, index])
+    v = solution.v.copy()
     for term, name in enumerate(model.bases):
         noise = random.standard_normal(design.block(v, term).shape) * solution.scale**0.5
-        design.block(v, term)[...] = (
-            model.related[name].colour(noise) if name in model.related else noise
-        )
+        if name in model.related:
+            noise = model.related[name].colour(noise)
+        design.block(v, term)[...] = noise
     noise = random.standard_normal(design.rows) * solution.scale**0.5
     e = noise if solution.residual is None else solution.residual.colour(noise)
-    return np.asarray(
-        design.times(design.rotate(v[None], [root.T for root in solution.roots]))[0] + e
-    )
+    x = design.rotate(v[None], [root.T for root in solution.roots])
+    return np.asarray(design.times(x)[0] + e)
 
 
 def replicates(posterior: Posterior, seed: int, low: int, high: int, alone: bool = False) -> Floats:
@@ -44,24 +44,18 @@ def replicates(posterior: Posterior, seed: int, low: int, high: int, alone: bool
     result = np.full((high - low, sum(map(len, kept)) + len(reported(model, start))), np.nan)
     with posterior.borrowed() as base, limits(1 if alone else None):
         for index in range(low, high):
-            criterion = Criterion(
-                replace(base.problem, y=draw(posterior, seed, index)), base.system
-            )
-            own = None if base.problem.units else moment_start(criterion.problem, base.direct)
+            problem = replace(base.problem, y=draw(posterior, seed, index))
+            search = Search(Criterion(problem, base.system), TOLERANCE, 100)
+            own = None if problem.units else moment_start(problem, base.direct)
             try:
-                point, converged = Search(criterion, TOLERANCE, 100).climb(
-                    start if own is None else own
-                )
+                point, converged = search.climb(start if own is None else own)
             except (NoResidualError, NotPositiveDefiniteError):
                 continue
             if converged:
-                beta = [
-                    effects[columns]
-                    for effects, columns in zip(model.beta(point.solution.x), kept, strict=True)
-                ]
-                result[index - low] = np.concatenate(
-                    [*beta, list(reported(model, point.estimate).values())]
-                )
+                pairs = zip(model.beta(point.solution.x), kept, strict=True)
+                beta = [effects[columns] for effects, columns in pairs]
+                parameters = list(reported(model, point.estimate).values())
+                result[index - low] = np.concatenate([*beta, parameters])
     return result
 
 

@@ -13,30 +13,42 @@ FIXED = ""  # the key of the fixed effects' variance, which no term can have
 
 def exposures(model: Model, x: Floats) -> dict[str, Floats]:
     """By term, matrices E (one a trait) such that sum(E * S) is the mean variance it adds."""
-    design, units = model.problem.design, model.problem.units
-    traits, stack, plan = range(len(model.fixed)), model.stack, model.residual
-    found = {}
-    for part, (name, basis) in zip(design.parts, model.bases.items(), strict=False):
-        rows, back, squares = part.row_of_slot(), np.linalg.inv(basis), []
-        for trait in traits:
-            mine = slice(*part.start[stack.first[trait : trait + 2]])
-            raw = part.values[mine] / model.row_scale[rows[mine], None]
-            squares.append(back.T @ (raw.T @ raw) @ back / stack.count(trait))
-        found[name] = np.array(squares)
-    shown = (
-        np.zeros(design.rows, int)
-        if units is None
-        else plan.shown.searchsorted(units.position, "right") - 1
-    )
-    share = np.ones(design.rows) if model.weights is None else 1 / model.weights
-    counts = [
-        np.bincount(shown[stack.span(t)], share[stack.span(t)], len(plan.shown)) / stack.count(t)
-        for t in traits
+    found = {name: _of_term(model, term, name) for term, name in enumerate(model.bases)}
+    return found | {RESIDUAL: _of_residual(model), FIXED: _of_fixed(model, x)}
+
+
+def _of_term(model: Model, term: int, name: str) -> Floats:
+    part, stack = model.problem.design.parts[term], model.stack
+    rows = part.row_of_slot()
+    back = np.linalg.inv(model.bases[name])
+    squares = []
+    for trait in range(len(model.fixed)):
+        mine = slice(*part.start[stack.first[trait : trait + 2]])
+        raw = part.values[mine] / model.row_scale[rows[mine], None]
+        squares.append(back.T @ (raw.T @ raw) @ back / stack.count(trait))
+    return np.array(squares)
+
+
+def _of_residual(model: Model) -> Floats:
+    stack, units, shown = model.stack, model.problem.units, model.residual.shown
+    if units is None:
+        place = np.zeros(stack.size, int)
+    else:
+        place = shown.searchsorted(units.position, "right") - 1
+    share = np.ones(stack.size) if model.weights is None else 1 / model.weights
+    matrices = []
+    for trait in range(len(model.fixed)):
+        span = stack.span(trait)
+        totals = np.bincount(place[span], share[span], len(shown))
+        matrices.append(np.diag(totals / stack.count(trait)))
+    return np.array(matrices)
+
+
+def _of_fixed(model: Model, x: Floats) -> Floats:
+    """The variance of each trait's X beta."""
+    stack, codings = model.stack, model.layout.codings
+    variances = [
+        np.var(codings[trait].times(stack.coded[trait], stack.count(trait), beta), ddof=1)
+        for trait, beta in enumerate(model.beta(x))
     ]
-    found[RESIDUAL] = np.array([np.diag(own) for own in counts])
-    codings = zip(model.layout.codings, stack.coded, model.beta(x), strict=True)
-    fixed = [
-        np.var(c.times(coded, stack.count(t), beta), ddof=1)
-        for t, (c, coded, beta) in enumerate(codings)
-    ]
-    return found | {FIXED: np.array(fixed)}
+    return np.array(variances)

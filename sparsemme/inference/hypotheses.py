@@ -27,28 +27,21 @@ def anova(posterior: Posterior, beta: Floats, kind: int, method: str) -> pd.Data
     results: dict[str, dict[str, float]] = {}
     for trait, coding in enumerate(model.layout.codings):
         for term, name in enumerate(model.layout.prefixed(trait, coding.term_names())):
-            if coding.terms[term]:
-                found = _Term(model, trait, term)
-                results[name] = {"num_df": len(found.own)}
-                if len(found.own) and len(found.own) + len(found.wider) <= MOST_COLUMNS:
-                    rows = scipy.sparse.csr_array(
-                        found.type_three() if kind == 3 else found.type_two()
-                    )
-                    columns = np.concatenate([found.own, found.wider])[rows.indices] + first
-                    hypotheses[name] = scipy.sparse.csr_array(
-                        (rows.data, columns, rows.indptr), (len(found.own), len(beta))
-                    )
+            if not coding.terms[term]:  # the intercept
+                continue
+            found = _Term(model, trait, term)
+            results[name] = {"num_df": len(found.own)}
+            if len(found.own) and len(found.own) + len(found.wider) <= MOST_COLUMNS:
+                hypotheses[name] = found.hypothesis(kind, first, len(beta))
         first += coding.size
     if hypotheses:
-        together, low = (
-            sensitivity(posterior, scipy.sparse.vstack(list(hypotheses.values())), method),
-            0,
-        )
+        together = sensitivity(posterior, scipy.sparse.vstack(list(hypotheses.values())), method)
+        low = 0
         for name, rows in hypotheses.items():
-            span = slice(low, low := low + rows.shape[0])
-            results[name] = f_test(
-                rows @ beta, Sensitivity(*(m[..., span, span] for m in together)), method
-            )
+            span = slice(low, low + rows.shape[0])
+            own = Sensitivity(*(matrix[..., span, span] for matrix in together))
+            results[name] = f_test(rows @ beta, own, method)
+            low = span.stop
     return pd.DataFrame(
         list(results.values()), pd.Index(results, name="term"), ["F", "num_df", "den_df", "p"]
     )
@@ -60,11 +53,9 @@ class _Term:
 
     def __init__(self, model: Model, trait: int, term: int) -> None:
         self.coding, self.term = model.layout.codings[trait], term
-        self.coded, self.rows, self.kept = (
-            model.stack.coded[trait],
-            model.stack.count(trait),
-            model.fixed[trait].kept,
-        )
+        self.coded = model.stack.coded[trait]
+        self.rows = model.stack.count(trait)
+        self.kept = model.fixed[trait].kept
         self.variables = {
             axis.node.text: axis.variable for axes in self.coding.axes for axis in axes
         }
@@ -84,22 +75,24 @@ class _Term:
     def _columns(self, terms: list[int]) -> Ints:
         return np.intersect1d(self.coding.columns(terms), self.kept)
 
+    def hypothesis(self, kind: int, first: int, size: int) -> Sparse:
+        """As rows over the `size` columns of all traits, where this trait's start at `first`."""
+        rows = scipy.sparse.csr_array(self.type_three() if kind == 3 else self.type_two())
+        columns = np.concatenate([self.own, self.wider])[rows.indices] + first
+        return scipy.sparse.csr_array((rows.data, columns, rows.indptr), (len(self.own), size))
+
     def type_two(self) -> Floats:
         """The term after all that do not contain it: its rows of the unit triangle of X'X."""
         size = len(self.own) + len(self.wider)
         if size == 1:
             return np.ones((1, 1))
         reserve(32.0 * self.rows * size, "a type II hypothesis")
-        x, mine = (
-            self.coding.sparse(self.coded, self.rows).tocsc(),
-            np.concatenate([self.own, self.wider]),
-        )
-        others = x[:, np.setdiff1d(self.kept, mine)]
-        others = (
-            others.multiply(1 / np.sqrt(others.multiply(others).sum(axis=0))).tocsr()
-            if others.shape[1]
-            else None
-        )
+        x = self.coding.sparse(self.coded, self.rows).tocsc()
+        mine = np.concatenate([self.own, self.wider])
+        others = None
+        if len(mine) < len(self.kept):
+            others = x[:, np.setdiff1d(self.kept, mine)]
+            others = others.multiply(1 / np.sqrt(others.multiply(others).sum(axis=0))).tocsr()
         dense = np.column_stack([x[:, mine].toarray(), np.zeros(self.rows)])
         upper = LeastSquares(dense, others, np.zeros(size + 1)).left[: len(self.own), :size]
         return np.asarray(upper / upper.diagonal()[:, None])
@@ -118,14 +111,11 @@ class _Term:
             if set(nodes) <= involved and set(filter(self._is_covariate, nodes)) == numeric
         ]
         columns = self._columns(family)
-        x = self.coding.sparse(self.coded, self.rows, family)[
-            :, self.coding.columns(family).searchsorted(columns)
-        ]
+        kept = self.coding.columns(family).searchsorted(columns)
+        x = self.coding.sparse(self.coded, self.rows, family)[:, kept]
         every_level = Coding(terms, self.variables, contrasts=False).sparse(self.coded, self.rows)
         reserve(24.0 * len(columns) * every_level.shape[1], "a type III hypothesis")
         expanded = np.linalg.solve((x.T @ x).toarray(), (x.T @ every_level).toarray())
-        own, wider = (
-            expanded[columns.searchsorted(self.own)],
-            expanded[columns.searchsorted(self.wider)],
-        )
+        own = expanded[columns.searchsorted(self.own)]
+        wider = expanded[columns.searchsorted(self.wider)]
         return np.hstack([np.eye(len(own)), -np.linalg.solve(wider @ wider.T, wider @ own.T).T])

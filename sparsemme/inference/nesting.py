@@ -57,13 +57,15 @@ def _spans_covariances(small: Model, large: Model, order: Ints) -> bool:
     for a random z. Random sums over the rows keep that least-squares problem small."""
     from scipy.optimize import least_squares
 
-    random, space = np.random.default_rng(0), Space(large.problem.structures)
+    random = np.random.default_rng(0)
+    space = Space(large.problem.structures)
     z, mix = random.standard_normal((2, len(order))) * large.row_scale
     bucket = random.integers(2 * space.size + 50, size=len(order))
     arbitrary = small.problem.start()
     arbitrary += random.uniform(0.5, 1, len(arbitrary)) * (0.02 - 0.2 * arbitrary)
     wanted = np.bincount(bucket[order], mix[order] * _times_covariance(small, z[order])(arbitrary))
-    product, size = _times_covariance(large, z), np.linalg.norm(wanted)
+    size = np.linalg.norm(wanted)
+    product = _times_covariance(large, z)
     found = least_squares(
         lambda phi: (np.bincount(bucket, mix * product(phi)) - wanted) / size,
         large.problem.start(),
@@ -78,7 +80,8 @@ def _spans_covariances(small: Model, large: Model, order: Ints) -> bool:
 
 def _times_covariance(model: Model, z: Floats) -> Callable[[Floats], Floats]:
     """V z as a function of phi, in the user's units."""
-    problem, design, z = model.problem, model.problem.design, z / model.row_scale
+    problem, design = model.problem, model.problem.design
+    z = z / model.row_scale
     sums = design.transposed_times(z[None])
     sums[:, design.random_size :] = 0.0
     for term, name in enumerate(model.bases):

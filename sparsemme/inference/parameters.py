@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 
-from sparsemme.arrays import Floats
+from sparsemme.arrays import Flags, Floats
+from sparsemme.covariance.base import Structure
 from sparsemme.covariance.composite import Separate
 from sparsemme.covariance.structures import Unstructured
 from sparsemme.model.layout import RESIDUAL
@@ -20,35 +22,39 @@ def squared(name: str) -> bool:
 
 def smooth(model: Model, phi: Floats) -> dict[str, Any]:
     """Variances, correlations and the structures' own parameters. phi may be complex."""
-    problem, labels, found = model.problem, model.labels(), {}
-    for (name, matrix), structure, mine in zip(
-        model.describe(phi).items(), problem.structures, problem.slices, strict=True
-    ):
+    problem, labels, matrices = model.problem, model.labels(), model.describe(phi)
+    found = {}
+    for name, structure, mine in zip(matrices, problem.structures, problem.slices, strict=True):
         if structure.parameters == 0:
             continue
-        own, variances = labels[name], matrix.diagonal()
-        if name == RESIDUAL and len(own) == 1:
-            taken = any(node.text == "sigma" for node in model.layout.formulas[0].variables())
-            found[f"sd_{own[0]}|{name}" if taken else "sigma"] = variances[0]
+        own, matrix = labels[name], matrices[name]
+        variances = matrix.diagonal()
+        if name == RESIDUAL and len(own) == 1 and not _has_variable(model, "sigma"):
+            found["sigma"] = variances[0]
         else:
-            found |= {
-                f"sd_{label}|{name}": variance
-                for label, variance in zip(own, variances, strict=True)
-            }
-        inner = structure.inner if isinstance(structure, Separate) else structure
-        for j, i in (
-            zip(*np.triu_indices(len(own), 1), strict=True)
-            if isinstance(inner, Unstructured)
-            else ()
-        ):
-            if i // inner.size == j // inner.size and (
-                name not in model.informed or model.informed[name][i, j]
-            ):
-                found[f"cor_{own[i]}.{own[j]}|{name}"] = matrix[i, j] / np.sqrt(
-                    variances[i] * variances[j] + 1e-200
-                )
+            for label, variance in zip(own, variances, strict=True):
+                found[f"sd_{label}|{name}"] = variance
+        for i, j in _free_pairs(structure, len(own), model.informed.get(name)):
+            product = variances[i] * variances[j] + 1e-200
+            found[f"cor_{own[i]}.{own[j]}|{name}"] = matrix[i, j] / np.sqrt(product)
         found |= {f"{key}|{name}": value for key, value in structure.named(phi[mine]).items()}
     return found
+
+
+def _has_variable(model: Model, name: str) -> bool:
+    return any(node.text == name for node in model.layout.formulas[0].variables())
+
+
+def _free_pairs(structure: Structure, size: int, informed: Flags | None) -> list[tuple[int, int]]:
+    """The correlations that are parameters of their own, down each column of the lower triangle."""
+    inner = structure.inner if isinstance(structure, Separate) else structure
+    if not isinstance(inner, Unstructured):
+        return []
+    return [
+        (i, j)
+        for j, i in combinations(range(size), 2)
+        if i // inner.size == j // inner.size and (informed is None or informed[i, j])
+    ]
 
 
 def reported(model: Model, phi: Floats) -> dict[str, float]:

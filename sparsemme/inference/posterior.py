@@ -125,12 +125,12 @@ class Posterior:
                 with self.inverted(with_fixed) as system:
                     blocks = system.inverse_blocks(term)
             else:
-                precision, related = (
-                    self.problem.precision(solution.residual),
-                    self.model.related.get(name),
-                )
                 blocks = approximate.error_blocks(
-                    self.problem.design, precision, solution.roots, term, related
+                    self.problem.design,
+                    self.problem.precision(solution.residual),
+                    solution.roots,
+                    term,
+                    self.model.related.get(name),
                 )
             root = self.model.bases[name] @ solution.roots[term] * solution.scale**0.5
             scaled = blocks * root**2 if len(root) == 1 else root @ blocks @ root.T
@@ -140,9 +140,8 @@ class Posterior:
     def relatives(self, name: str) -> tuple[Floats, Floats]:
         """The diagonal of a term's K, and its levels' inbreeding."""
         related = self.model.related[name]
-        related = (
-            related if self.exact else related.pedigree or related
-        )  # as the approximation has it
+        if not self.exact:  # as the approximation has it
+            related = related.pedigree or related
         return related.diagonal, related.inbreeding.to_numpy()
 
     @lazy
@@ -152,18 +151,16 @@ class Posterior:
         if not self.exact:
             return self._solved_fixed_errors()
         with self.inverted() as system:
-            blocks = [
-                system.inverse_blocks(part) for part in range(len(design.priors), len(design.parts))
-            ]
+            fixed_parts = range(len(design.priors), len(design.parts))
+            blocks = [system.inverse_blocks(part) for part in fixed_parts]
         dense, errors = iter(blocks), []
         for basis, equations, unit in zip(
             model.fixed, model.fixed_equations, model.fixed_units, strict=True
         ):
             variance = np.zeros(len(basis.shift))
             if len(basis.dense):
-                variance[basis.dense] = ((basis.transform @ next(dense)[0]) * basis.transform).sum(
-                    axis=1
-                )
+                half = basis.transform @ next(dense)[0]
+                variance[basis.dense] = (half * basis.transform).sum(axis=1)
             if len(basis.sparse):
                 nodes = equations[len(basis.dense) :] - design.offsets[-2]
                 variance[basis.sparse] = blocks[-1][nodes, 0, 0] * basis.scale**2
@@ -181,7 +178,8 @@ class Posterior:
     def sides(self, fixed: Sparse, random: dict[str, Sparse] | None = None) -> Sparse:
         """Linear functions of all columns of X, and of terms' effects, as functions of v."""
         model, design = self.model, self.problem.design
-        fixed, blocks, first = scipy.sparse.csr_array(fixed), [], 0
+        fixed = scipy.sparse.csr_array(fixed)
+        blocks = []
         for term, (name, basis) in enumerate(model.bases.items()):
             part, mine = design.parts[term], (random or {}).get(name)
             if mine is None:
@@ -191,9 +189,11 @@ class Posterior:
                 blocks.append(
                     mine @ scipy.sparse.kron(scipy.sparse.eye_array(part.nodes), root, "csr")
                 )
-        pulled = []
+        pulled, first = [], 0
         for own, unit in zip(model.fixed, model.fixed_units, strict=True):
-            pulled.append(own.pull(fixed[:, first : (first := first + len(own.shift))]) * unit)
+            last = first + len(own.shift)
+            pulled.append(own.pull(fixed[:, first:last]) * unit)
+            first = last
         order = np.concatenate(model.fixed_equations).argsort()
         return scipy.sparse.hstack([*blocks, scipy.sparse.hstack(pulled, "csr")[:, order]], "csr")
 
@@ -217,7 +217,8 @@ class Posterior:
             return np.asarray(self.covariance(sides).diagonal().copy())
         self.require_factor()
         with self.workspace() as criterion:
-            system, result = criterion.direct, np.full(sides.shape[0], np.nan)
+            system = criterion.direct
+            result = np.full(sides.shape[0], np.nan)
             solving = SOLVE_COST * sides.shape[0] * len(system.factor.values)
             if solving > system.cost or not self._at_estimates(criterion, "factor"):
                 with self.inverted():
@@ -241,9 +242,8 @@ class Posterior:
         """The covariance of phi from a Hessian of the criterion, with the boundary held."""
         basis, used = self.face.basis, ~self.model.uninformed
         hessian = hessian * used * used[:, None]
-        return np.asarray(
-            2 * basis @ pseudo_inverse(basis.T @ hessian @ basis, tolerance)[0] @ basis.T
-        )
+        on_face = pseudo_inverse(basis.T @ hessian @ basis, tolerance)[0]
+        return np.asarray(2 * basis @ on_face @ basis.T)
 
     @lazy
     def observed_information(self) -> Floats:
@@ -263,14 +263,14 @@ class Posterior:
         return self.changes_along(self.spread)
 
     def changes_along(self, rows: Floats) -> tuple[dict[str, Floats], dict[str, dict[str, float]]]:
-        model, steps = self.model, self.point.phi + 1j * COMPLEX_STEP * rows
-        matrices, named = [model.describe(s) for s in steps], [model.named(s) for s in steps]
-        changes = {
-            name: np.reshape(
-                [m[name].imag / COMPLEX_STEP for m in matrices], (-1, len(own), len(own))
-            )
-            for name, own in model.labels().items()
-        }
+        model = self.model
+        steps = self.point.phi + 1j * COMPLEX_STEP * rows
+        matrices = [model.describe(step) for step in steps]
+        named = [model.named(step) for step in steps]
+        changes = {}
+        for name, own in model.labels().items():
+            slopes = [matrix[name].imag / COMPLEX_STEP for matrix in matrices]
+            changes[name] = np.reshape(slopes, (-1, len(own), len(own)))
         errors = {
             name: {
                 key: math.hypot(*(n[name][key].imag / COMPLEX_STEP for n in named)) for key in own

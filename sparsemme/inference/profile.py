@@ -60,9 +60,8 @@ class _Held(Criterion):
 
     def effects(self, side: Floats, scale: float) -> Floats:
         v, along = self.system.solve(np.vstack([side, self.contrast]))
-        return np.asarray(v + along * (self.target - self.contrast @ v) / (self.contrast @ along))[
-            None
-        ]
+        held = v + along * (self.target - self.contrast @ v) / (self.contrast @ along)
+        return np.asarray(held[None])
 
 
 @dataclass
@@ -77,11 +76,9 @@ class Profile:
     def zeta(self, z: float) -> float:
         """The signed root of the likelihood-ratio statistic."""
         if z not in self.visited:
-            nearest = min(self.visited, key=lambda seen: abs(seen - z), default=None)
-            near = nearest is not None and abs(nearest - z) < abs(z)
-            self.visited[z] = self.at(
-                z, self.visited[nearest][1] if near and nearest else self.best.phi
-            )
+            nearest = min([0.0, *self.visited], key=lambda seen: abs(seen - z))
+            start = self.visited[nearest][1] if nearest else self.best.phi
+            self.visited[z] = self.at(z, start)
         return float(np.sign(z) * max(self.visited[z][2] - self.best.value, 0.0) ** 0.5)
 
     def limit(self, cutoff: float) -> float:
@@ -96,7 +93,8 @@ class Profile:
             if abs(outside) > 1e6:
                 return cutoff * inf
             inside, outside = outside, 2 * outside
-        self.zeta(z := brentq(lambda z: self.zeta(z) - cutoff, inside, outside, xtol=2e-5))
+        z = brentq(lambda z: self.zeta(z) - cutoff, inside, outside, xtol=2e-5)
+        self.zeta(z)
         return self.visited[z][0]
 
 
@@ -135,9 +133,8 @@ def of_fixed(posterior: Posterior, contrast: Floats, estimate: float, error: flo
     centre = float(contrast @ posterior.point.solution.v)
 
     def at(z: float, start: Floats) -> tuple[float, Floats, float]:
-        found = _climb(
-            posterior, partial(_Held, contrast=contrast, target=centre + z * error), start
-        )[1]
+        make = partial(_Held, contrast=contrast, target=centre + z * error)
+        _, found = _climb(posterior, make, start)
         return estimate + z * error, found.phi, found.value
 
     return Profile(at, posterior.point)

@@ -8,6 +8,7 @@ from sparsemme.arrays import Floats, Ints, Sparse
 from sparsemme.errors import InputError
 from sparsemme.inference.posterior import Posterior
 from sparsemme.linalg.machine import reserve
+from sparsemme.model.layout import RESIDUAL
 from sparsemme.model.model import Model
 
 
@@ -15,7 +16,8 @@ def influences(posterior: Posterior, rows: Sparse, column: str) -> Floats:
     """Each cluster's pull on each contrast, L Phi X_c' (P y)_c, times sqrt(G / (G - 1))."""
     design, solution = posterior.problem.design, posterior.point.solution
     cluster = _clusters(posterior.model, column)
-    count, sides = int(cluster.max()) + 1, posterior.sides(rows)
+    count = int(cluster.max()) + 1
+    sides = posterior.sides(rows)
     reserve(8.0 * count * rows.shape[0], f"robust errors for {rows.shape[0]:,} effects")
     result = np.empty((rows.shape[0], count))
     with posterior.factored() as system:
@@ -35,11 +37,11 @@ def _clusters(model: Model, column: str) -> Ints:
         raise InputError(
             f"the cluster {column!r} must have no missing value and at least two levels"
         )
-    parts, units = zip(model.bases, model.problem.design.parts, strict=False), model.problem.units
+    parts = zip(model.bases, model.problem.design.parts, strict=False)
     groupings = {name: (part.node, cluster[part.row_of_slot()]) for name, part in parts}
-    for name, (level, within) in (
-        groupings | ({"Residual": (units.unit, cluster)} if units else {})
-    ).items():
+    if model.problem.units is not None:
+        groupings[RESIDUAL] = model.problem.units.unit, cluster
+    for name, (level, within) in groupings.items():
         home = np.zeros(level.max() + 1, int)
         home[level] = within
         if name in model.related or (home[level] != within).any():

@@ -7,7 +7,7 @@ outer products make up the covariance of the variance parameters.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -50,16 +50,10 @@ def _directions(posterior: Posterior, method: str) -> Floats:
 
 def sensitivity(posterior: Posterior, rows: Sparse, method: str) -> Sensitivity:
     """For contrasts given as rows over all columns of X."""
-    problem, design, solution = (
-        posterior.problem,
-        posterior.problem.design,
-        posterior.point.solution,
-    )
+    design, solution = posterior.problem.design, posterior.point.solution
     directions, count = _directions(posterior, method), rows.shape[0]
-    reserve(
-        8.0 * count * (6 * design.rows + 4 * design.size),
-        f"degrees of freedom for {count:,} contrasts",
-    )
+    what = f"degrees of freedom for {count:,} contrasts"
+    reserve(8.0 * count * (6 * design.rows + 4 * design.size), what)
     changes, inflation = np.zeros((len(directions), count, count)), np.zeros((count, count))
     with posterior.factored() as system, posterior.workspace() as criterion:
         sides = posterior.sides(rows).toarray()
@@ -68,31 +62,38 @@ def sensitivity(posterior: Posterior, rows: Sparse, method: str) -> Sensitivity:
         if len(directions) == 0:
             return Sensitivity(covariance, changes, covariance)
         e = design.times(design.rotate(v, [root.T for root in solution.roots]))
-        h, scores = system.weighted(e), [criterion.scores(-own, solution.roots) for own in v]
+        h = system.weighted(e)
+        scores = [criterion.scores(-own, solution.roots) for own in v]
         for low, high in spans(len(directions), 1 + len(directions) * e.size // BATCH):
-            some, own = directions[low:high], problem.slices[-1]
-            if solution.residual is None:
-                f = some[:, own].sum(axis=1)[:, None, None] * h
-            else:
-                f = np.stack(
-                    [solution.residual.variates(one, some[:, own])[0] for one in e], axis=1
-                )
-            if design.priors:
-                g = np.zeros((len(some), count, design.size))
-                for term, mine in enumerate(problem.slices[:-1]):
-                    moves = np.tensordot(
-                        some[:, mine], problem.structures[term].derivatives(solution.phi[mine]), 1
-                    )
-                    design.block(g, term)[...] = (
-                        np.array([one[term][0] for one in scores]) @ moves[:, None]
-                    )
-                f += design.times(g.reshape(-1, design.size)).reshape(f.shape)
+            f = _variates(posterior, directions[low:high], e, h, scores)
             changes[low:high] = f @ h.T
-            for variates in f if method == "kenward-roger" else ():
-                weighted = system.weighted(variates)
-                pushed = design.rotate(design.transposed_times(weighted), solution.roots)
-                inflation += (variates @ weighted.T - system.quadratic(pushed)) / solution.scale
+            if method == "kenward-roger":
+                for variates in f:
+                    weighted = system.weighted(variates)
+                    pushed = design.rotate(design.transposed_times(weighted), solution.roots)
+                    projected = variates @ weighted.T - system.quadratic(pushed)
+                    inflation += projected / solution.scale
     return Sensitivity(covariance, changes, covariance + 2 * inflation)
+
+
+def _variates(
+    posterior: Posterior, directions: Floats, e: Floats, h: Floats, scores: list[Any]
+) -> Floats:
+    """dV H by direction and contrast, from H, e = R H and each contrast's scores by term."""
+    problem, solution = posterior.problem, posterior.point.solution
+    design, of_residual = problem.design, directions[:, problem.slices[-1]]
+    if solution.residual is None:
+        f = of_residual.sum(axis=1)[:, None, None] * h
+    else:
+        f = np.stack([solution.residual.variates(one, of_residual)[0] for one in e], axis=1)
+    if design.priors:
+        g = np.zeros((len(directions), len(e), design.size))
+        for term, mine in enumerate(problem.slices[:-1]):
+            derivatives = problem.structures[term].derivatives(solution.phi[mine])
+            moves = np.tensordot(directions[:, mine], derivatives, 1)
+            design.block(g, term)[...] = np.array([one[term][0] for one in scores]) @ moves[:, None]
+        f += design.times(g.reshape(-1, design.size)).reshape(f.shape)
+    return np.asarray(f)
 
 
 def t_table(posterior: Posterior, beta: Floats, rows: Sparse, method: str) -> pd.DataFrame:
@@ -105,15 +106,16 @@ def t_table(posterior: Posterior, beta: Floats, rows: Sparse, method: str) -> pd
     else:
         for low, high in spans(rows.shape[0], 1 + rows.shape[0] // TOGETHER):
             pieces.append((sensitivity(posterior, rows[low:high], method), np.eye(high - low)))
+    diagonals = [
+        [((weights @ matrix) * weights).sum(axis=-1) for matrix in found]
+        for found, weights in pieces
+    ]
     variance, changes, adjusted = (
-        np.concatenate(
-            [((weights @ found[part]) * weights).sum(axis=-1) for found, weights in pieces], axis=-1
-        )
-        for part in range(3)
+        np.concatenate(parts, axis=-1) for parts in zip(*diagonals, strict=True)
     )
     with np.errstate(divide="ignore", invalid="ignore"):
-        df, se = 2 * variance**2 / (changes**2).sum(axis=0), np.sqrt(adjusted)
-        return tested(rows @ beta, se, df)
+        df = 2 * variance**2 / (changes**2).sum(axis=0)
+        return tested(rows @ beta, np.sqrt(adjusted), df)
 
 
 def tested(estimate: Floats, se: Floats, df: Floats | float) -> pd.DataFrame:
@@ -126,46 +128,51 @@ def tested(estimate: Floats, se: Floats, df: Floats | float) -> pd.DataFrame:
 def f_test(estimate: Floats, found: Sensitivity, method: str) -> dict[str, float]:
     """The joint test that independent contrasts are all zero."""
     q, sd = len(estimate), np.sqrt(found.covariance.diagonal())
-    statistic = (
-        float(estimate / sd @ np.linalg.solve(found.adjusted / sd / sd[:, None], estimate / sd)) / q
-    )
+    standard = estimate / sd
+    statistic = float(standard @ np.linalg.solve(found.adjusted / sd / sd[:, None], standard)) / q
     if not found.changes.any():
-        return {
-            "F": statistic,
-            "num_df": q,
-            "den_df": np.inf,
-            "p": special.chdtrc(q, q * statistic),
-        }
+        p = special.chdtrc(q, q * statistic)
+        return {"F": statistic, "num_df": q, "den_df": np.inf, "p": p}
     values, vectors = np.linalg.eigh(found.covariance)
     white = vectors / np.sqrt(values)
     changes = white.T @ found.changes @ white
-    if (
-        method == "satterthwaite" or q == 1
-    ):  # Fai and Cornelius: match the mean of q independent t squared
-        inverse_df = (changes.diagonal(0, 1, 2) ** 2).sum(axis=0) / 2
-        if np.ptp(inverse_df) < 1e-6 * inverse_df.max():
-            df = 1 / inverse_df.mean()
-        else:
-            df = 2.0 if inverse_df.max() >= 0.5 else 2 / (1 - q / (1 / (1 - 2 * inverse_df)).sum())
+    if method == "satterthwaite" or q == 1:
+        df = _fai_cornelius(changes, q)
     else:
-        a1, a2 = float((changes.trace(axis1=1, axis2=2) ** 2).sum()), float((changes**2).sum())
-        b, g = (a1 + 6 * a2) / (2 * q), ((q + 1) * a1 - (q + 4) * a2) / ((q + 2) * a2)
-        c1, c2, c3 = np.array([g, q - g, q + 2 - g]) / (3 * q + 2 * (1 - g))
-        if abs(a1 - q * a2) < 1e-6 * a1:  # one error stratum: the test is exact, even at 2 df
-            df = 2 * q / a2
-        else:
-            rho = (1 - a2 / q) ** 2 * (1 + c1 * b) / (q * (1 - c2 * b) ** 2 * (1 - c3 * b))
-            df = 4 + (q + 2) / (q * rho - 1)
-            statistic *= df * (1 - a2 / q) / (df - 2)
+        df, scale = _kenward_roger(changes, q)
+        statistic *= scale
     return {"F": statistic, "num_df": q, "den_df": df, "p": special.fdtrc(q, df, statistic)}
+
+
+def _fai_cornelius(changes: Floats, q: int) -> float:
+    """The denominator df that matches the mean of q independent t squared."""
+    inverse_df = (changes.diagonal(0, 1, 2) ** 2).sum(axis=0) / 2
+    if np.ptp(inverse_df) < 1e-6 * inverse_df.max():
+        return float(1 / inverse_df.mean())
+    if inverse_df.max() >= 0.5:  # a t with at most 2 df has no such mean
+        return 2.0
+    return float(2 / (1 - q / (1 / (1 - 2 * inverse_df)).sum()))
+
+
+def _kenward_roger(changes: Floats, q: int) -> tuple[float, float]:
+    """The denominator df, and the factor that scales F."""
+    a1 = float((changes.trace(axis1=1, axis2=2) ** 2).sum())
+    a2 = float((changes**2).sum())
+    if abs(a1 - q * a2) < 1e-6 * a1:  # one error stratum: the test is exact, even at 2 df
+        return 2 * q / a2, 1.0
+    b = (a1 + 6 * a2) / (2 * q)
+    g = ((q + 1) * a1 - (q + 4) * a2) / ((q + 2) * a2)
+    c1, c2, c3 = np.array([g, q - g, q + 2 - g]) / (3 * q + 2 * (1 - g))
+    rho = (1 - a2 / q) ** 2 * (1 + c1 * b) / (q * (1 - c2 * b) ** 2 * (1 - c3 * b))
+    df = 4 + (q + 2) / (q * rho - 1)
+    return df, df * (1 - a2 / q) / (df - 2)
 
 
 def is_cheap(posterior: Posterior, contrasts: int) -> bool:
     """Whether Satterthwaite's df for so many contrasts take at most a few tenths of a second."""
     rows, parameters = posterior.problem.design.rows, len(posterior.point.phi)
-    evaluation = 1e7 + 5 * posterior.cost + 3000.0 * rows * (posterior.problem.units is not None)
-    return (
-        posterior.exact
-        and contrasts > 0
-        and 0 < parameters * (evaluation + 200.0 * rows * contrasts) < 5e9
-    )
+    evaluation = 1e7 + 5 * posterior.cost
+    if posterior.problem.units is not None:
+        evaluation += 3000.0 * rows
+    cost = parameters * (evaluation + 200.0 * rows * contrasts)
+    return posterior.exact and contrasts > 0 and 0 < cost < 5e9
