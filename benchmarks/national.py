@@ -126,7 +126,7 @@ def huge(rng, scale):
             solver = [
                 line for line in process.stdout.read().decode().splitlines() if "solver" in line
             ]
-            gigabytes = os.wait4(process.pid, 0)[2].ru_maxrss / 2**20
+            gigabytes = os.wait4(process.pid, 0)[2].ru_maxrss * 1024 / 1e9
             seconds = time.perf_counter() - began
             print(
                 f"{animals:,} animals, {len(matrix)} traits: {seconds:.0f} s, {gigabytes:.1f} GB",

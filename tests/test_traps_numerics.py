@@ -4,6 +4,7 @@ import math
 import warnings
 from fractions import Fraction
 
+import campaign
 import numpy as np
 import oracle
 import pandas as pd
@@ -182,3 +183,20 @@ def test_a_multiple_of_the_weights_moves_only_the_residual_variance(method, data
         assert_allclose(own.fixed_effects(), np.c_[dense.beta, dense.covariance.diagonal() ** 0.5])
     assert_allclose(scaled.variance_components().estimate, s * [1, 100])
     assert_allclose(scaled.random_effects(se=True), fit.random_effects(se=True))
+
+
+def test_a_likelihood_with_no_maximum_is_named_and_soon_given_up():
+    rng, (subject, visit) = np.random.default_rng(0), np.indices((12, 4)).reshape(2, -1)
+    data = pd.DataFrame({"y": rng.normal(size=48), "subject": subject, "visit": visit})
+    data = data[(visit < 3) | (subject < 3)]  # three rows cannot place a regression on three
+    with pytest.warns(mme.ConvergenceWarning, match="no maximum"):
+        fit = mme.fit("y ~ 1", data, residual="us(visit | subject)", method="ml")
+    assert not fit.converged and fit.evaluations < 60
+    assert "no maximum" in str(fit)
+
+
+@pytest.mark.parametrize("index", [433, 483, 607, 987, 1775])
+def test_hard_random_models_reach_the_dense_optimum(index):
+    """A dying correlation, a vanishing deviation, and rival maxima on very few rows."""
+    outcome = campaign.attempt((2, index))
+    assert outcome["converged"] and outcome["short"] < 1e-6

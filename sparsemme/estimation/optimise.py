@@ -20,6 +20,8 @@ NEAR = 1.0  # a predicted gain below this is within a standard error of the maxi
 RIVAL = 8.0  # a start this close to the best value may lead to a better maximum
 CHEAP = 2e7  # the cost of a factorisation, in flops, below which rivals are tried
 SINGULAR = 1e-8  # a variance ratio that counts as zero; lme4's tolerance, squared
+DEGENERATE = 1e10  # an entry of R^-1, in the engine's units
+TINY = 100  # rows, below which even an inner maximum often has rivals
 VANISHED = 1e-12  # a residual variance below this share of y's is beyond double precision
 
 
@@ -83,13 +85,13 @@ class Search:
             model = Model(self.space, point, correction, self.criterion.design.rows)
             step = best = model.step()
             self.record(point, best.gain)
-            trial = None
+            trial, fall = None, 0.0
             if best.gain < self.tolerance:
                 ceiling = point.value - self.tolerance - point.noise
                 trials = (self.attempt(escape.phi, ceiling) for escape in model.escapes())
                 if (trial := next(filter(None, trials), None)) is None:
                     return _at_limit(point, model), True
-            if iteration == self.max_iterations:
+            if iteration == self.max_iterations or (is_degenerate(point) and best.gain > NEAR):
                 break
             while trial is None:
                 step = best if best.length <= radius else model.step(radius)
@@ -106,7 +108,9 @@ class Search:
                         radius = 0.4 * step.length
                 elif fall > 0.5 * step.gain:
                     radius *= 4
-            near = abs(best.gain) < NEAR
+            # Along a flattening tail, as where a correlation dies away, secants only lag behind.
+            tail = self.space.interval.any() and fall > 1.25 * step.gain and correction is not None
+            near = abs(best.gain) < NEAR and not tail
             correction = _secant(point, trial, correction, model.basis) if near else None
             point = trial
         return point, False
@@ -114,21 +118,22 @@ class Search:
     def best(self, start: Floats) -> tuple[Point, bool]:
         """Climb from the start and, where factoring is cheap, from any promising rival start."""
         point, converged = self.climb(start)
-        for rival in (
-            self._rivals(point) if converged and self.criterion.system.cost < CHEAP else ()
-        ):
+        if self.criterion.system.cost > CHEAP or not (converged or is_degenerate(point)):
+            return point, converged
+        for rival in self._rivals(point) if converged else self._far_starts():
             history, self.history = self.history, []
             try:
                 other, certified = self.climb(rival)
             except (NotPositiveDefiniteError, np.linalg.LinAlgError):
                 other, certified = point, False
-            if certified and other.value < point.value - 10 * self.tolerance - point.noise:
-                point, history = other, history + self.history
+            margin = 10 * self.tolerance + point.noise
+            if certified and (not converged or other.value < point.value - margin):
+                point, converged, history = other, True, history + self.history
             self.history = history
         return point, converged
 
     def _rivals(self, point: Point) -> Iterator[Floats]:
-        """Each term at zero; and, from a boundary, a start on the far side."""
+        """Each term at zero; and, from a boundary or on very few rows, starts on the far side."""
         problem = self.criterion.problem
         terms = len(problem.structures) - 1
         for structure, mine in zip(problem.structures[:terms], problem.slices, strict=False):
@@ -138,9 +143,23 @@ class Search:
                 solution = self.criterion.solve(phi)
                 if self.criterion.value(solution, profiled=True) < point.value + RIVAL:
                     yield phi
-        several_modes = self.criterion.design.rows < 2000 or self.space.interval.any()
-        if terms and several_modes and face_at(self.space, point).basis.shape[1] < self.space.size:
-            yield problem.start([*[1.0 / terms] * terms, 0.02], -0.3)
+        rows = self.criterion.design.rows
+        several_modes = rows < 2000 or self.space.interval.any()
+        on_boundary = face_at(self.space, point).basis.shape[1] < self.space.size
+        if self.space.size > 1 and (rows < TINY or (terms and several_modes and on_boundary)):
+            yield from self._far_starts()
+
+    def _far_starts(self) -> Iterator[Floats]:
+        """Negative correlations, with nearly all the variance in the terms."""
+        problem = self.criterion.problem
+        terms = len(problem.structures) - 1
+        yield problem.start([*[1.0 / terms] * terms, 0.02] if terms else None, -0.3)
+
+
+def is_degenerate(point: Point) -> bool:
+    """Whether R is singular to rounding, as it becomes where the likelihood has no maximum."""
+    residual = point.solution.residual
+    return residual is not None and bool(residual.precision.max() > DEGENERATE)
 
 
 def _at_limit(point: Point, model: Model) -> Point:

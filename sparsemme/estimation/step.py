@@ -21,6 +21,7 @@ UNINFORMED = 1e-7  # a trace below this, in the engine's units, is rounding erro
 RIDGE = 1e-9
 KEPT = 0.02  # the least share of a residual variance that one step leaves
 SPENT = 1e-6  # the degrees of freedom, a row, at which a residual variance is as good as zero
+FAINT = 5e-4  # a residual's standard deviation that is as good as zero, if it has little effect
 REACH = 1.5  # the furthest that one step moves a parameter in an interval
 
 
@@ -66,6 +67,10 @@ class Model:
             reach = REACH * np.maximum(1.0, np.abs(self.phi) * np.isinf(space.upper))
             down = np.minimum(share * (self.phi - space.lower), reach)
             up = np.minimum(share * (space.upper - self.phi), reach)
+            deviation = space.open & space.interval & (space.lower == 0)
+            gone = deviation & (self.phi < FAINT) & (np.abs(point.gradient * self.phi) < 0.01)
+            gone &= point.gradient > 0
+            down[gone] = self.limit[gone] = 0.0
             unit = np.where(space.interval, unit, 1.0)
             self._lower = np.where(space.interval, (self.phi - down) / unit, space.lower)
             self._upper = np.where(space.interval, (self.phi + up) / unit, space.upper)

@@ -17,7 +17,7 @@ from sparsemme.equations.system import System
 from sparsemme.errors import ConvergenceWarning, InputError, NotPositiveDefiniteError, as_numbers
 from sparsemme.estimation import em, moments, stochastic
 from sparsemme.estimation.criterion import Criterion, Point
-from sparsemme.estimation.optimise import Iterate, NoResidualError, Search
+from sparsemme.estimation.optimise import Iterate, NoResidualError, Search, is_degenerate
 from sparsemme.estimation.solvers import system_for
 from sparsemme.estimation.start import moment_start
 from sparsemme.inference.posterior import Posterior
@@ -32,6 +32,11 @@ from sparsemme.results.estimates import Estimates, collect
 from sparsemme.results.warm import warm_start
 
 MAX_ITERATIONS = {"ai": 200, "em": 10_000}
+
+UNBOUNDED = (
+    "The likelihood has no maximum: it keeps rising as the residual covariance becomes singular. "
+    "There are too few complete units for this structure, or some rows determine others."
+)
 
 Fitted = tuple[Layout, Estimates, Posterior]
 
@@ -94,6 +99,9 @@ def estimate(model: Model, system: System, control: Control, start: Floats | Non
         checkpoint.remove()
     if not converged:
         message = f"the fit stopped after {len(search.history) - 1} iterations without converging"
+        if is_degenerate(point):
+            estimates.notes.append(UNBOUNDED)
+            message += f". {UNBOUNDED}"
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
     return model.layout, estimates, posterior
 
