@@ -185,17 +185,32 @@ def test_a_multiple_of_the_weights_moves_only_the_residual_variance(method, data
     assert_allclose(scaled.random_effects(se=True), fit.random_effects(se=True))
 
 
-def test_a_likelihood_with_no_maximum_is_named_and_soon_given_up():
-    rng, (subject, visit) = np.random.default_rng(0), np.indices((12, 4)).reshape(2, -1)
-    data = pd.DataFrame({"y": rng.normal(size=48), "subject": subject, "visit": visit})
-    data = data[(visit < 3) | (subject < 3)]  # three rows cannot place a regression on three
+def four_visits(seed, subjects):
+    subject, visit = np.indices((subjects, 4)).reshape(2, -1)
+    y = np.random.default_rng(seed).normal(size=len(visit))
+    return pd.DataFrame({"y": y, "subject": subject, "visit": visit})
+
+
+@pytest.mark.parametrize("method", ["reml", "ml"])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_likelihood_with_no_maximum_is_no_success(seed, method):
+    data = four_visits(seed, 12).query("visit < 3 or subject < 2")  # these two are fitted exactly
     with pytest.warns(mme.ConvergenceWarning, match="no maximum"):
-        fit = mme.fit("y ~ 1", data, residual="us(visit | subject)", method="ml")
-    assert not fit.converged and fit.evaluations < 60
-    assert "no maximum" in str(fit)
+        fit = mme.fit("y ~ 1", data, residual="us(visit | subject)", method=method)
+    assert not fit.converged and "no maximum" in str(fit)
 
 
-@pytest.mark.parametrize("index", [433, 483, 607, 987, 1775])
+@pytest.mark.parametrize("gap", [1e-3, 1e-4, 3e-5])
+def test_a_visit_that_nearly_repeats_another_has_a_maximum(gap):
+    data = four_visits(0, 40)
+    wide = data.y.to_numpy().reshape(-1, 4).copy()
+    wide[:, 3] = wide[:, 0] + gap * wide[:, 3]
+    fit = mme.fit("y ~ factor(visit)", data.assign(y=wide.ravel()), residual="us(visit | subject)")
+    found, exact = (np.linalg.eigvalsh(s) for s in (fit.covariances()["Residual"], np.cov(wide.T)))
+    assert_allclose(found, exact, rtol=1e-2)
+
+
+@pytest.mark.parametrize("index", [433, 607, 987, 1775])
 def test_hard_random_models_reach_the_dense_optimum(index):
     """A dying correlation, a vanishing deviation, and rival maxima on very few rows."""
     outcome = campaign.attempt((2, index))

@@ -20,7 +20,8 @@ NEAR = 1.0  # a predicted gain below this is within a standard error of the maxi
 RIVAL = 8.0  # a start this close to the best value may lead to a better maximum
 CHEAP = 2e7  # the cost of a factorisation, in flops, below which rivals are tried
 SINGULAR = 1e-8  # a variance ratio that counts as zero; lme4's tolerance, squared
-DEGENERATE = 1e10  # an entry of R^-1, in the engine's units
+DEGENERATE = 1e8  # an entry of R^-1, in the engine's units
+AGREED = 1e-4  # a gain that rounding can explain there
 TINY = 100  # rows, below which even an inner maximum often has rivals
 VANISHED = 1e-12  # a residual variance below this share of y's is beyond double precision
 
@@ -82,26 +83,23 @@ class Search:
             return point, True
         radius, correction = math.inf, None
         for iteration in range(self.max_iterations + 1):
-            model = Model(self.space, point, correction, self.criterion.design.rows)
+            model = self._model(point, correction)
             step = best = model.step()
             self.record(point, best.gain)
             trial, fall = None, 0.0
-            if best.gain < self.tolerance:
-                ceiling = point.value - self.tolerance - point.noise
-                trials = (self.attempt(escape.phi, ceiling) for escape in model.escapes())
-                if (trial := next(filter(None, trials), None)) is None:
-                    return _at_limit(point, model), True
-            if iteration == self.max_iterations or (is_degenerate(point) and best.gain > NEAR):
+            if best.gain < self.tolerance and (trial := self._escape(point, model)) is None:
+                return self._verdict(point, model)
+            running_away = best.gain > NEAR and is_degenerate(point, 100.0)
+            if iteration == self.max_iterations or running_away:
                 break
             while trial is None:
                 step = best if best.length <= radius else model.step(radius)
                 trial = self.attempt(step.phi, point.value + point.noise)
                 fall = -math.inf if trial is None else point.value - trial.value
                 if fall < 0.1 * step.gain:
-                    if best.gain < point.noise and (
-                        point.noise > 100 * self.tolerance or not trial
-                    ):
-                        return _at_limit(point, model), True
+                    noisy = point.noise > 100 * self.tolerance or trial is None
+                    if best.gain < point.noise and noisy:
+                        return self._verdict(point, model)
                     if step.gain < 1e-3 * self.tolerance:
                         return point, False
                     if trial is None or step.gain > point.noise:
@@ -114,6 +112,21 @@ class Search:
             correction = _secant(point, trial, correction, model.basis) if near else None
             point = trial
         return point, False
+
+    def _model(self, point: Point, correction: Floats | None) -> Model:
+        return Model(self.space, point, correction, self.criterion.design.rows)
+
+    def _escape(self, point: Point, model: Model) -> Point | None:
+        """A better point along negative curvature, if there is one."""
+        ceiling = point.value - self.tolerance - point.noise
+        trials = (self.attempt(escape.phi, ceiling) for escape in model.escapes())
+        return next(filter(None, trials), None)
+
+    def _verdict(self, point: Point, model: Model) -> tuple[Point, bool]:
+        """Near a singular R the secants are mostly rounding, so the plain model must agree."""
+        if is_degenerate(point) and self._model(point, None).step().gain > AGREED:
+            return point, False
+        return _at_limit(point, model), True
 
     def best(self, start: Floats) -> tuple[Point, bool]:
         """Climb from the start and, where factoring is cheap, from any promising rival start."""
@@ -156,10 +169,10 @@ class Search:
         yield problem.start([*[1.0 / terms] * terms, 0.02] if terms else None, -0.3)
 
 
-def is_degenerate(point: Point) -> bool:
-    """Whether R is singular to rounding, as it becomes where the likelihood has no maximum."""
+def is_degenerate(point: Point, margin: float = 1.0) -> bool:
+    """Whether R is nearly singular, as it becomes where the likelihood has no maximum."""
     residual = point.solution.residual
-    return residual is not None and bool(residual.precision.max() > DEGENERATE)
+    return residual is not None and bool(residual.precision.max() > margin * DEGENERATE)
 
 
 def _at_limit(point: Point, model: Model) -> Point:
