@@ -9,7 +9,7 @@ import numpy as np
 from sparsemme.arrays import Floats, Ints
 from sparsemme.equations.columns import Columns
 from sparsemme.equations.system import Design
-from sparsemme.linalg.graph import inverse_permutation
+from sparsemme.linalg.graph import group_by, inverse_permutation
 from sparsemme.linalg.jit import add_scaled, at, kernel, prefetch, set_scaled
 from sparsemme.linalg.machine import WORTH_A_THREAD, in_parallel, spans, thread_count
 from sparsemme.linalg.team import Team
@@ -29,43 +29,41 @@ class Rows(NamedTuple):
     cuts: Ints
 
 
+def _arranged(design: Design, unit: Ints | None) -> tuple[Ints, Ints]:
+    """An order of the rows that walks through the largest part, and where its runs start."""
+    largest = max(design.parts, key=lambda part: part.nodes * part.width)
+    node = largest.node.take(largest.start[:-1], mode="clip")
+    cuts = np.arange(0, design.rows, RUN)
+    if unit is None:
+        return group_by(node, largest.nodes)[1], cuts
+    start, order = group_by(unit, unit.max() + 1)
+    shared = node[order.take(start[:-1], mode="clip")].repeat(np.diff(start))
+    order = order[group_by(shared, largest.nodes)[1]]
+    firsts = np.flatnonzero(np.diff(unit[order], prepend=-1))
+    return order, np.unique(firsts[firsts.searchsorted(cuts, "right") - 1])
+
+
 class RowProduct:
     def __init__(self, design: Design, unit: Ints | None, team: Team) -> None:
-        order, cuts = np.arange(design.rows, dtype=np.int32), np.arange(0, design.rows, RUN)
-        if unit is not None:
-            order = np.argsort(unit, kind="stable").astype(np.int32)
-            cuts = np.unique(unit[order].searchsorted(unit[order[cuts]]))
+        order, cuts = _arranged(design, unit)
         low, high = team.share(len(cuts))
         cuts = np.append(cuts, design.rows)[low : high + 1]
         place = (order[:0] if unit is None else inverse_permutation(order)) - np.int32(cuts[0])
         order, cuts = order[cuts[0] : cuts[-1]], cuts - cuts[0]
-        start, pieces = (
-            np.zeros(len(order) + 1, np.int64),
-            cuts[np.linspace(0, len(cuts) - 1, 9).astype(int)],
-        )
 
         def fill(cursor: Ints, column: Ints, values: Floats) -> None:
-            def run(piece: int) -> None:
+            def run(span: tuple[int, int]) -> None:
                 for part, offset in zip(design.parts, design.offsets, strict=False):
-                    _append(
-                        part,
-                        offset,
-                        order,
-                        cursor,
-                        column,
-                        values,
-                        pieces[piece],
-                        pieces[piece + 1],
-                    )
+                    _append(part, offset, order, (cursor, column, values), *span)
 
-            in_parallel(run, range(8), len(order))
+            in_parallel(run, spans(len(order), 8), len(order))
 
+        start = np.zeros(len(order) + 1, np.int64)
         fill(start[1:], np.empty(0, np.int32), np.empty(0))
         start.cumsum(out=start)
-        self.rows = Rows(
-            start, np.empty(start[-1], np.int32), np.empty(start[-1]), order, place, cuts
-        )
-        fill(start[:-1].copy(), self.rows.column, self.rows.values)
+        column, values = np.empty(start[-1], np.int32), np.empty(start[-1])
+        fill(start[:-1].copy(), column, values)
+        self.rows = Rows(start, column, values, order, place, cuts)
         self._longest = int(np.diff(cuts).max(initial=0))
         self._spare: Floats = np.empty(0)
 
@@ -80,16 +78,8 @@ class RowProduct:
             mine = self._spare[thread - 1] if thread else out
             mine.fill(0.0)
             low, high = runs * thread // threads, runs * (thread + 1) // threads
-            _product(
-                self.rows,
-                precision or NO_COLUMNS,
-                x,
-                mine,
-                lanes,
-                np.empty((self._longest + 1, len(lanes))),
-                low,
-                high,
-            )
+            work = np.empty((self._longest + 1, len(lanes)))
+            _product(self.rows, precision or NO_COLUMNS, x, mine, lanes, work, low, high)
 
         in_parallel(run, range(threads), len(self.rows.values))
 
@@ -105,26 +95,22 @@ NO_COLUMNS = Columns(np.zeros(0, np.int64), np.zeros(0, np.int32), np.zeros((0, 
 
 @kernel
 def _append(
-    part: Columns,
-    offset: int,
-    order: Ints,
-    cursor: Ints,
-    column: Ints,
-    values: Floats,
-    low: int,
-    high: int,
+    part: Columns, offset: int, order: Ints, rows: tuple[Ints, Ints, Floats], low: int, high: int
 ) -> None:
     """Move each row's cursor past this part's entries, writing them if there is room to."""
+    cursor, column, values = rows
     k = part.values.shape[1]
     for i in range(low, high):
+        prefetch(at(part.start, order[min(i + AHEAD, high - 1)]))
+        soon = part.start[order[min(i + AHEAD // 2, high - 1)]]
+        prefetch(at(part.node, soon))
+        prefetch(at(part.values, soon * k))
         for e in range(part.start[order[i]], part.start[order[i] + 1]):
             for c in range(k):
                 if abs(part.values[e, c]) > 1e-15:
                     if len(column):
-                        column[cursor[i]], values[cursor[i]] = (
-                            offset + part.node[e] * k + c,
-                            part.values[e, c],
-                        )
+                        column[cursor[i]] = offset + part.node[e] * k + c
+                        values[cursor[i]] = part.values[e, c]
                     cursor[i] += 1
 
 
@@ -232,13 +218,11 @@ def _node_blocks(part: Columns, precision: Columns, blocks: Floats) -> None:
     for i in range(len(part.start) - 1):
         low, high = (precision.start[i], precision.start[i + 1]) if precision.nodes else (0, 1)
         for link in range(low, high):
-            j, weight = (
-                (precision.node[link], precision.values[link, 0]) if precision.nodes else (i, 1.0)
-            )
+            j = precision.node[link] if precision.nodes else i
+            weight = precision.values[link, 0] if precision.nodes else 1.0
             for e in range(part.start[i], part.start[i + 1]):
                 for f in range(part.start[j], part.start[j + 1]):
                     for a in range(k if part.node[e] == part.node[f] else 0):
+                        left = weight * part.values[e, a]
                         for b in range(k):
-                            blocks[part.node[e], a, b] += (
-                                weight * part.values[e, a] * part.values[f, b]
-                            )
+                            blocks[part.node[e], a, b] += left * part.values[f, b]
