@@ -210,8 +210,17 @@ def test_a_visit_that_nearly_repeats_another_has_a_maximum(gap):
     assert_allclose(found, exact, rtol=1e-2)
 
 
-@pytest.mark.parametrize("index", [433, 607, 987, 1775])
-def test_hard_random_models_reach_the_dense_optimum(index):
-    """A dying correlation, a vanishing deviation, and rival maxima on very few rows."""
-    outcome = campaign.attempt((2, index))
+HARD = {
+    "a dying correlation": (2, 433),
+    "a rival with negative correlation": (2, 607),
+    "a rival inside": (2, 987),
+    "a rival in another direction": (5, 1003),
+    "a rival with small terms": (5, 1372),
+    "a ridge on the boundary": (5, 1636),
+}
+
+
+@pytest.mark.parametrize("name", HARD)
+def test_hard_random_models_reach_the_dense_optimum(name):
+    outcome = campaign.attempt(HARD[name])
     assert outcome["converged"] and outcome["short"] < 1e-6

@@ -14,7 +14,8 @@ from sparsemme.arrays import Floats
 from sparsemme.errors import NotPositiveDefiniteError
 from sparsemme.estimation.criterion import Criterion, Point
 from sparsemme.estimation.space import Face, Space
-from sparsemme.estimation.step import Model
+from sparsemme.estimation.step import Model, Step
+from sparsemme.linalg.dense import eigh
 
 NEAR = 1.0  # a predicted gain below this is within a standard error of the maximum
 RIVAL = 8.0  # a start this close to the best value may lead to a better maximum
@@ -106,9 +107,9 @@ class Search:
                         radius = 0.4 * step.length
                 elif fall > 0.5 * step.gain:
                     radius *= 4
-            # Along a flattening tail, as where a correlation dies away, secants only lag behind.
-            tail = self.space.interval.any() and fall > 1.25 * step.gain and correction is not None
-            near = abs(best.gain) < NEAR and not tail
+            if correction is not None and fall > 1.5 * step.gain > point.noise:
+                trial = self._further(model, step, trial)
+            near = abs(best.gain) < NEAR
             correction = _secant(point, trial, correction, model.basis) if near else None
             point = trial
         return point, False
@@ -122,6 +123,15 @@ class Search:
         trials = (self.attempt(escape.phi, ceiling) for escape in model.escapes())
         return next(filter(None, trials), None)
 
+    def _further(self, model: Model, step: Step, best: Point) -> Point:
+        """Go on along a step that gained more than predicted, as on a ridge or a flat tail."""
+        for stretch in (3.0, 9.0, 27.0, 81.0):
+            trial = self.attempt(model.along(stretch * step.move).phi, best.value - best.noise)
+            if trial is None:
+                break
+            best = trial
+        return best
+
     def _verdict(self, point: Point, model: Model) -> tuple[Point, bool]:
         """Near a singular R the secants are mostly rounding, so the plain model must agree."""
         if is_degenerate(point) and self._model(point, None).step().gain > AGREED:
@@ -133,7 +143,7 @@ class Search:
         point, converged = self.climb(start)
         if self.criterion.system.cost > CHEAP or not (converged or is_degenerate(point)):
             return point, converged
-        for rival in self._rivals(point) if converged else self._far_starts():
+        for rival in self._rivals(point) if converged else [self._far_start()]:
             history, self.history = self.history, []
             try:
                 other, certified = self.climb(rival)
@@ -160,13 +170,27 @@ class Search:
         several_modes = rows < 2000 or self.space.interval.any()
         on_boundary = face_at(self.space, point).basis.shape[1] < self.space.size
         if self.space.size > 1 and (rows < TINY or (terms and several_modes and on_boundary)):
-            yield from self._far_starts()
+            yield self._far_start()
+        if rows < TINY and self.space.blocks:
+            yield problem.start([*[0.01] * terms, 1.0])
+            yield from self._turned(point.phi)
 
-    def _far_starts(self) -> Iterator[Floats]:
+    def _far_start(self) -> Floats:
         """Negative correlations, with nearly all the variance in the terms."""
         problem = self.criterion.problem
         terms = len(problem.structures) - 1
-        yield problem.start([*[1.0 / terms] * terms, 0.02] if terms else None, -0.3)
+        return problem.start([*[1.0 / terms] * terms, 0.02] if terms else None, -0.3)
+
+    def _turned(self, phi: Floats) -> Iterator[Floats]:
+        """A term's singular matrix, with its variance moved into each direction that it lacks."""
+        for span, packed in self.space.blocks:
+            values, vectors = eigh(packed.unpack(phi[span]))
+            if self.space.open[span.start] or values[-1] <= SINGULAR:
+                continue
+            for lacking in vectors.T[values < SINGULAR * values[-1]]:
+                turned = phi.copy()
+                turned[span] = packed.pack(values[-1] * np.outer(lacking, lacking))
+                yield turned
 
 
 def is_degenerate(point: Point, margin: float = 1.0) -> bool:

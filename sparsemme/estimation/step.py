@@ -28,7 +28,11 @@ REACH = 1.5  # the furthest that one step moves a parameter in an interval
 class Step(NamedTuple):
     phi: Floats
     gain: float  # the fall in -2 log likelihood that the model predicts
-    length: float
+    move: Floats  # in the model's coordinates
+
+    @property
+    def length(self) -> float:
+        return float(self.move @ self.move) ** 0.5
 
 
 class Model:
@@ -123,15 +127,17 @@ class Model:
             if x is not None and (step := self._to(x)).length <= radius:
                 return step
             damping = max(3 * damping, 0.3 * float(self._values.min()), 1e-7)
-        return Step(self.phi, 0.0, 0.0)
+        return Step(self.phi, 0.0, np.zeros(len(self.phi)))
 
     def _to(self, x: Floats) -> Step:
         move = x - self._here
         gain = -float(self.gradient @ move + self._values @ (move @ self._vectors) ** 2 / 2)
-        phi = np.minimum(
-            np.maximum(self.basis @ x + self._corner, self.space.lower), self.space.upper
-        )
-        return Step(phi, gain, float(move @ move) ** 0.5)
+        phi = np.maximum(self.basis @ x + self._corner, self.space.lower)
+        return Step(np.minimum(phi, self.space.upper), gain, move)
+
+    def along(self, move: Floats) -> Step:
+        """The feasible step nearest to a move."""
+        return self._to(self.space.project(self._here + move, self._lower, self._upper)[0])
 
     def _minimum(self, values: Floats) -> Floats | None:
         """Semismooth Newton on g + H (x - here) + z - x = 0, where x is the projection of z."""
@@ -173,5 +179,4 @@ class Model:
             return []
         direction = np.zeros(len(pressed))
         direction[~pressed] = vectors[:, 0]
-        moves = [self._here + length * direction for length in (1.0, -1.0, 0.1, -0.1)]
-        return [self._to(self.space.project(z, self._lower, self._upper)[0]) for z in moves]
+        return [self.along(length * direction) for length in (1.0, -1.0, 0.1, -0.1)]
