@@ -17,6 +17,7 @@ from sparsemme.estimation.space import Face, Space
 from sparsemme.estimation.step import Model, Step
 from sparsemme.linalg.dense import eigh
 
+SLOW = 6  # iterations
 NEAR = 1.0  # a predicted gain below this is within a standard error of the maximum
 RIVAL = 8.0  # a start this close to the best value may lead to a better maximum
 CHEAP = 2e7  # the cost of a factorisation, in flops, below which rivals are tried
@@ -107,7 +108,7 @@ class Search:
                         radius = 0.4 * step.length
                 elif fall > 0.5 * step.gain:
                     radius *= 4
-            if correction is not None and fall > 1.5 * step.gain > point.noise:
+            if iteration > SLOW and correction is not None and fall > 1.5 * step.gain > point.noise:
                 trial = self._further(model, step, trial)
             near = abs(best.gain) < NEAR
             correction = _secant(point, trial, correction, model.basis) if near else None

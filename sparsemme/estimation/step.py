@@ -7,6 +7,7 @@ only where the conditions for a maximum on the boundary hold.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +33,7 @@ class Step(NamedTuple):
 
     @property
     def length(self) -> float:
-        return float(self.move @ self.move) ** 0.5
+        return math.sqrt(self.move @ self.move)
 
 
 class Model:
