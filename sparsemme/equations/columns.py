@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
 
 from sparsemme.arrays import Floats, Ints, Sparse
 from sparsemme.linalg.graph import group_by
-from sparsemme.linalg.jit import at, kernel
+from sparsemme.linalg.jit import at, helper, kernel, prefetch, short_loops
 from sparsemme.linalg.machine import WORTH_A_THREAD, in_parallel, spans, thread_count, wide
+
+AHEAD = 16  # slots between asking for a row from memory and using it
+LONG = 8  # a width at which vector instructions pay
 
 
 class Columns(NamedTuple):
@@ -134,15 +137,32 @@ def pattern_of(left: Columns, right: Columns) -> Pattern:
     return Pattern(start, tails[: start[-1]].copy())
 
 
+@helper
+def _ask_ahead(row: Any, e: int, last: int, begin: Any, node: Any) -> int:
+    """Start fetching the rows that later slots name. Returns the first slot of the nearer one."""
+    prefetch(at(begin, row[min(e + 2 * AHEAD, last)]))
+    soon = begin[row[min(e + AHEAD, last)]]
+    prefetch(at(node, soon))
+    return int(soon)
+
+
+@helper
+def _add_multiple(target: Any, x: float, source: Any, size: int) -> None:
+    for j in range(size):
+        target[j] += x * source[j]
+
+
 @kernel
 def _pattern(left: Columns, right: Columns, seen: Ints, start: Ints, tails: Ints, done: int) -> int:
     """Go on from node `done` while `tails` has room, and return the node reached."""
     row, begin, node = at(left.node, 0), at(right.start, 0), at(right.node, 0)
     mark, out, used = at(seen, 0), at(tails, 0), start[done]
+    short_loops()
     for a in range(done, len(start) - 1):
         if used + right.nodes >= len(tails):
             return a
         for e in range(left.start[a], left.start[a + 1]):
+            _ask_ahead(row, e, len(left.node) - 1, begin, node)
             for f in range(begin[row[e]], begin[row[e] + 1]):
                 out[used] = node[f]
                 used += mark[node[f]] != a + 1
@@ -178,18 +198,23 @@ def _cross(
     ka, count, kb = blocks.shape
     row, begin, node = at(left.node, 0), at(right.start, 0), at(right.node, 0)
     where = at(block_of, 0)
+    short_loops()
     for a in range(low, high):
         for block in range(pattern.start[a], pattern.start[a + 1]):
             where[pattern.tails[block]] = block
         for e in range(left.start[a], left.start[a + 1]):
+            soon = _ask_ahead(row, e, len(left.node) - 1, begin, node)
+            prefetch(at(right.values, soon * kb))
             mine = at(left.values, e * ka)
             for f in range(begin[row[e]], begin[row[e] + 1]):
                 other, out = at(right.values, f * kb), at(blocks, where[node[f]] * kb)
                 for i in range(ka):
-                    if mine[i] != 0.0:
-                        x, line = mine[i], at(out, i * count * kb)
+                    x, line = mine[i], at(out, i * count * kb)
+                    if kb < LONG:
                         for j in range(kb):
                             line[j] += x * other[j]
+                    elif x != 0.0:
+                        _add_multiple(line, x, other, kb)
 
 
 def cross_adjoint(

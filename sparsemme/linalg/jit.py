@@ -30,7 +30,12 @@ def kernel(function: Function) -> Function:
 
 def helper(function: Function) -> Function:
     """A routine that only kernels in its own file call. It cannot allocate, so counts nothing."""
-    options = {"fastmath": _REORDER_SUMS, "no_cpython_wrapper": True, "_nrt": False}
+    options = {
+        "fastmath": _REORDER_SUMS,
+        "no_cpython_wrapper": True,
+        "_nrt": False,
+        "forceinline": True,
+    }
     return cast(Function, numba.njit(**options, **_OPTIONS)(function))
 
 
@@ -69,6 +74,19 @@ def _prefetch(_: Any, pointer: Any) -> Any:
 
 
 prefetch: Callable[[Any], None] = intrinsic(_prefetch)
+
+
+def _short_loops(_: Any) -> Any:
+    """Leave the caller's loops plain: vectorising one of a few turns costs more than it saves."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        builder.function.attributes.add("optsize")
+        return context.get_dummy_value()
+
+    return types.void(), lower
+
+
+short_loops: Callable[[], None] = intrinsic(_short_loops)
 
 
 def _word_at(_: Any, pointer: Any) -> Any:
