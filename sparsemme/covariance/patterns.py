@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse
 
 from sparsemme.arrays import Floats, Ints
 from sparsemme.covariance.base import Structure
 from sparsemme.covariance.residual import Residual, Units
+from sparsemme.equations.columns import times_dense
 from sparsemme.lazy import lazy
 from sparsemme.linalg.graph import group_by
 from sparsemme.linalg.machine import reserve
@@ -103,17 +103,12 @@ class _Blocks(Residual):
 
     def variates(self, e: Floats, directions: Floats) -> tuple[Floats, Floats]:
         units, rows = self.units, len(e)
-        reserve(
-            24.0 * rows * len(directions),
-            f"{len(directions):,} residual parameters on {rows:,} rows",
-        )
-        start = units.start.astype(np.int32) if units.start[-1] < 2**31 else units.start
-        precision = scipy.sparse.csr_array((self.precision, units.others, start), (rows, rows))
-        entries = ((precision @ e)[units.others], units.pair_of_entry, start)
-        f = scipy.sparse.csr_array(entries, (rows, len(units.pairs[0]))) @ (
-            self.jacobian.T @ directions.T
-        )
-        return f.T, (precision @ f).T
+        what = f"{len(directions):,} residual parameters on {rows:,} rows"
+        reserve(24.0 * rows * len(directions), what)
+        weighted = np.add.reduceat(self.precision * e[units.others], units.start[:-1])
+        by_pair = self.jacobian.T @ directions.T
+        f = times_dense(units.start, units.pair_of_entry, weighted[units.others], by_pair)
+        return f.T, times_dense(units.start, units.others, self.precision, f).T
 
     def colour(self, noise: Floats) -> Floats:
         result = np.empty(len(noise))

@@ -8,9 +8,10 @@ import numpy as np
 import scipy.sparse
 
 from sparsemme.arrays import Floats, Ints, Sparse
+from sparsemme.linalg.dense import inner
 from sparsemme.linalg.graph import group_by
 from sparsemme.linalg.jit import at, helper, kernel, prefetch, short_loops
-from sparsemme.linalg.machine import WORTH_A_THREAD, in_parallel, spans, thread_count, wide
+from sparsemme.linalg.machine import WORTH_A_THREAD, in_parallel, spans, thread_count
 
 AHEAD = 16  # slots between asking for a row from memory and using it
 LONG = 8  # a width at which vector instructions pay
@@ -89,7 +90,7 @@ def add_product(columns: Columns, x: Floats, offset: int, out: Floats) -> None:
 def set_transposed_product(columns: Columns, z: Floats, out: Floats, offset: int) -> None:
     """out[s, offset:] = W' z[s] for each row s of z."""
     mine = out[:, offset : offset + columns.nodes * columns.width]
-    mine[...] = z @ columns.values if columns.dense else 0.0
+    mine[...] = inner(z.T, columns.values) if columns.dense else 0.0
     if not columns.dense:
         z = np.ascontiguousarray(z)
         in_parallel(
@@ -174,8 +175,7 @@ def _pattern(left: Columns, right: Columns, seen: Ints, start: Ints, tails: Ints
 def cross(left: Columns, right: Columns, pattern: Pattern) -> Floats:
     """blocks[i, e, j] of A'B on its pattern, given A listed by node and B by row."""
     if right.dense and left.rows == 1 and len(left.node) == right.rows:
-        flops = 2.0 * left.values.size * right.width
-        return wide(lambda: left.values.T @ right.values, flops)[:, None, :]
+        return inner(left.values, right.values)[:, None, :]
     blocks = np.zeros((left.width, len(pattern.tails), right.width))
 
     def run(span: tuple[int, int]) -> None:
@@ -215,6 +215,14 @@ def _cross(
                             line[j] += x * other[j]
                     elif x != 0.0:
                         _add_multiple(line, x, other, kb)
+
+
+def times_dense(start: Ints, column: Ints, entries: Floats, matrix: Floats) -> Floats:
+    """A matrix in compressed rows times a dense one."""
+    size = len(matrix)
+    left = Columns(start, column, entries[:, None], size)
+    right = Columns(np.arange(size + 1), np.zeros(size, np.int32), np.ascontiguousarray(matrix), 1)
+    return np.asarray(cross(left, right, pattern_of(left, right))[0])
 
 
 def cross_adjoint(

@@ -18,7 +18,7 @@ from sparsemme.equations.direct import Direct
 from sparsemme.equations.system import System
 from sparsemme.estimation.problem import Problem
 from sparsemme.lazy import lazy
-from sparsemme.linalg.dense import eigh
+from sparsemme.linalg.dense import eigh, inner
 
 EPSILON = float(np.finfo(float).eps)
 #: The least variance ratio. Each tiny column of L scales whole rows of the equations, so what is
@@ -247,7 +247,7 @@ class Criterion:
             gram[own, own] = solution.unexplained
         elif own.stop > own.start and solution.e is not None:
             f, weighted = solution.residual.variates(solution.e, np.eye(own.stop - own.start))
-            pushed[own], gram[own, own] = design.transposed_times(weighted), f @ weighted.T
+            pushed[own], gram[own, own] = design.transposed_times(weighted), inner(f.T, weighted.T)
         for term, g in enumerate(directions):
             mine = problem.slices[term]
             gram[mine] = g @ pushed[:, design.offsets[term] : design.offsets[term + 1]].T

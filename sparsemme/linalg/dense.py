@@ -7,7 +7,7 @@ from scipy.linalg import lapack
 
 from sparsemme.arrays import Floats
 from sparsemme.linalg.jit import at, kernel
-from sparsemme.linalg.machine import WORTH_A_THREAD, in_parallel, thread_count
+from sparsemme.linalg.machine import WORTH_A_THREAD, in_parallel, spans, thread_count, wide
 
 _ONE = np.ones((1, 1))
 
@@ -36,13 +36,21 @@ def triangle(matrix: Floats) -> Floats:
     rows, size = matrix.shape
     step = max(8 * size, 32_768 // size)
     while rows > step:
-        matrix = np.concatenate(
-            [triangle(matrix[low : low + step]) for low in range(0, rows, step)]
-        )
+        pieces = [matrix[low : low + step] for low in range(0, rows, step)]
+        matrix = np.concatenate([triangle(piece) for piece in pieces])
         rows = len(matrix)
     result = np.zeros((size, size))
     result[:rows] = lapack.dgeqrf(matrix, lwork=64 * size)[0][:size]
     return result * (np.arange(size)[:, None] <= np.arange(size))
+
+
+def inner(left: Floats, right: Floats) -> Floats:
+    """left' right for two tall matrices, in pieces of rows that threads can share."""
+    flops = left.size * right.shape[1]
+    if flops < 20 * WORTH_A_THREAD or left.shape[1] * right.shape[1] > 1e6:
+        return wide(lambda: left.T @ right, flops)
+    pieces = [slice(*span) for span in spans(len(left), 8)]
+    return np.asarray(sum(in_parallel(lambda rows: left[rows].T @ right[rows], pieces, flops)))
 
 
 def inverses(stack: Floats) -> Floats:

@@ -29,14 +29,12 @@ def kernel(function: Function) -> Function:
 
 
 def helper(function: Function) -> Function:
-    """A routine that only kernels in its own file call. It cannot allocate, so counts nothing."""
-    options = {
-        "fastmath": _REORDER_SUMS,
-        "no_cpython_wrapper": True,
-        "_nrt": False,
-        "forceinline": True,
-    }
-    return cast(Function, numba.njit(**options, **_OPTIONS)(function))
+    """A routine that only kernels in its own file call. It cannot allocate, so counts nothing.
+
+    It is inlined, since a call would copy every field of its arrays.
+    """
+    inner = {"no_cpython_wrapper": True, "_nrt": False, "forceinline": True}
+    return cast(Function, numba.njit(fastmath=_REORDER_SUMS, **inner, **_OPTIONS)(function))
 
 
 def _at(_: Any, array: Any, offset: Any) -> Any:

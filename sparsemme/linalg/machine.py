@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import scipy.linalg  # noqa: F401  (loads SciPy's BLAS, so that the controller finds it)
 from threadpoolctl import ThreadpoolController
 
@@ -21,6 +22,10 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 WORTH_A_THREAD = 100_000  # elements; handing over less work costs more than doing it
+
+# Until it has freed one block this large, glibc returns each temporary array to the system, and
+# the page faults then take a third of a mid-sized fit. The block is never touched.
+np.empty(31 << 20, np.uint8)
 
 _threads: ContextVar[int] = ContextVar("threads", default=0)
 _memory: ContextVar[float] = ContextVar("memory", default=0.0)
@@ -108,8 +113,8 @@ def in_parallel(task: Callable[[Item], Result], items: Iterable[Item], size: flo
     queue = list(enumerate(todo))[::-1]
     results: dict[int, Result] = {}
 
-    def drain(memory: float) -> None:
-        _memory.set(memory)
+    def drain() -> None:
+        _threads.set(1)
         while True:
             try:
                 index, item = queue.pop()
@@ -117,11 +122,14 @@ def in_parallel(task: Callable[[Item], Result], items: Iterable[Item], size: flo
                 return
             results[index] = task(item)
 
+    helpers = [_process.pool.submit(copy_context().run, drain) for _ in range(workers - 1)]
     try:
-        for future in [_process.pool.submit(drain, _memory.get()) for _ in range(workers)]:
-            future.result()
+        copy_context().run(drain)
     finally:
         queue.clear()
+        wait(helpers)
+    for helper in helpers:
+        helper.result()
     return [results[index] for index in range(len(todo))]
 
 
