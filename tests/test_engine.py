@@ -2,11 +2,14 @@
 
 import numpy as np
 import oracle
+import pandas as pd
 import pytest
 from conftest import simulate, visits
 from numpy.testing import assert_allclose
+from scipy.linalg import block_diag
 
 import sparsemme as mme
+from sparsemme.inference import posterior
 from sparsemme.model import fixed
 
 FORMULAS = [
@@ -172,3 +175,20 @@ def test_solve_drops_missing_rows_and_keeps_a_wide_x_sparse():
     e = (y - x @ found.fixed - z @ found.random)[1:]
     assert_allclose(x[1:].T @ e, 0, atol=1e-9)
     assert_allclose(z[1:].T @ e, found.random / 2, atol=1e-9)
+
+
+def test_prediction_errors_in_batches_match_the_dense_ones(monkeypatch):
+    """Half of the new rows join levels that never met, so the selected inverse lacks them."""
+    monkeypatch.setattr(posterior, "BATCH", 4000)
+    rng = np.random.default_rng(0)
+    g = rng.integers(0, 120, 600)
+    data = pd.DataFrame({"g": g, "h": (g // 3 + rng.integers(0, 3, 600)) % 40})
+    data = data.assign(x=rng.normal(size=600), y=rng.normal(size=600))
+    new = pd.concat([data, data.assign(h=rng.permutation(data.h))], ignore_index=True)
+    held = {"g": np.array([[1.0, 0.3], [0.3, 0.5]]), "h": 0.7, "Residual": 1.0}
+    fit = mme.fit("y ~ x + (x | g) + (1 | h)", data, variances=held)
+    w = np.c_[np.ones(1200), new.x, oracle.term(new.g, 1, new.x), oracle.term(new.h, 1)]
+    of_g = np.kron(np.eye(data.g.nunique()), np.linalg.inv(held["g"]))
+    c = w[:600].T @ w[:600] + block_diag(np.zeros((2, 2)), of_g, np.eye(40) / 0.7)
+    wanted = np.einsum("ij,ji->i", w, np.linalg.solve(c, w.T))
+    assert_allclose(fit.predict(new, se=True).se ** 2, wanted, rtol=1e-9)

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 
 from sparsemme.errors import NotPositiveDefiniteError, TooLargeError
 from sparsemme.linalg import factor, machine
-from sparsemme.linalg.dense import inverses
+from sparsemme.linalg.dense import inverses, triangle
 from sparsemme.linalg.graph import eliminate, graph_of
 from sparsemme.linalg.symbolic import analyse, forecast
 
@@ -69,3 +69,14 @@ def test_many_small_inverses(size):
     stack = np.random.default_rng(0).normal(size=(2, 15_000, size, size))
     stack[0, :, 0, 0] = 0.0
     np.testing.assert_allclose(inverses(stack), np.linalg.inv(stack), rtol=1e-6, atol=1e-9)
+
+
+@pytest.mark.parametrize("apart", [1.0, 0.02, 1e-3, 1e-7])
+def test_the_triangle_of_a_tall_matrix_is_that_of_its_qr(apart):
+    """Whether or not two columns nearly coincide, and in any units."""
+    tall = np.random.default_rng(0).normal(size=(20_000, 5))
+    tall[:, 3] = tall[:, 1] + apart * tall[:, 3]
+    units = np.array([1e-8, 1.0, 1e8, 1e3, 1.0])
+    ours, wanted = abs(triangle(tall * units)) / units, abs(np.linalg.qr(tall, mode="r"))
+    assert_allclose(ours.diagonal(), wanted.diagonal(), rtol=1e-8)
+    assert_allclose(ours, wanted, atol=1e-6)

@@ -91,8 +91,8 @@ def test_the_blas_setting_comes_back_when_the_first_fit_to_start_is_not_the_last
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity masks")
 @pytest.mark.parametrize("limit", ["mask", "setting"])
 def test_one_allowed_core_means_one_thread_at_a_time(limit, monkeypatch):
-    """A fit that is large enough to be shared hands out no two tasks together."""
-    submit, waiting, most, blas = ThreadPoolExecutor.submit, [], [0], set()
+    """A fit that is large enough to be shared starts no helper beside the calling thread."""
+    submit, helpers, blas = ThreadPoolExecutor.submit, [], set()
     factorise = Factor.factorise
 
     def counted(pool, task, *arguments):
@@ -100,9 +100,9 @@ def test_one_allowed_core_means_one_thread_at_a_time(limit, monkeypatch):
             blas.update(blas_threads())
             return task(*arguments)
 
-        waiting[:] = [future for future in waiting if not future.done()] + [submit(pool, watched)]
-        most.append(len(waiting))
-        return waiting[-1]
+        if sys._getframe(1).f_code.co_name != "wide":  # whose caller only waits
+            helpers.append(task)
+        return submit(pool, watched)
 
     def looking(factor):
         blas.update(blas_threads())
@@ -122,9 +122,9 @@ def test_one_allowed_core_means_one_thread_at_a_time(limit, monkeypatch):
             alone = fit(None if limit == "mask" else 1)
         finally:
             os.sched_setaffinity(0, cores)
-        assert max(most) <= 1 and blas == {1}
+        assert not helpers and blas == {1}
         assert fit(2) == pytest.approx(alone, abs=1e-7)
-    assert max(most) > 1
+    assert helpers
 
 
 def test_one_fit_answers_several_threads_at_once(data):

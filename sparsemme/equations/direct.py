@@ -185,6 +185,8 @@ class Direct(System):
         return np.asarray(half @ half.T)
 
     def add_cross_product(self, term: int, x: Floats, out: Floats) -> None:
+        x = np.ascontiguousarray(x)
+
         def add(pair: Pair) -> None:
             flip, (ka, count, _kb) = pair.b != term, pair.blocks.shape
             other, qa = pair.b if flip else pair.a, self.design.parts[pair.a].nodes
@@ -194,9 +196,8 @@ class Direct(System):
                 return
             full, mine = pair.blocks.reshape(ka * qa, -1), self.design.block(out, other)
             if flip:
-                mine += (
-                    x.reshape(-1, qa, ka).transpose(0, 2, 1).reshape(-1, ka * qa) @ full
-                ).reshape(mine.shape)
+                by_coefficient = x.reshape(-1, qa, ka).transpose(0, 2, 1).reshape(-1, ka * qa)
+                mine += (by_coefficient @ full).reshape(mine.shape)
             else:
                 mine += (x @ full.T).reshape(-1, ka, qa).transpose(0, 2, 1)
 

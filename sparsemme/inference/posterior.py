@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from sparsemme.arrays import Floats, Sparse
+from sparsemme.arrays import Floats, Ints, Sparse
 from sparsemme.control import Control
 from sparsemme.covariance.base import COMPLEX_STEP
 from sparsemme.equations.direct import Direct
@@ -29,7 +29,7 @@ from sparsemme.inference.exposure import exposures
 from sparsemme.lazy import lazy
 from sparsemme.linalg import team
 from sparsemme.linalg.dense import eigh, pseudo_inverse
-from sparsemme.linalg.machine import limits, reserve, spans
+from sparsemme.linalg.machine import in_parallel, limits, reserve, spans
 from sparsemme.model.model import Model
 from sparsemme.relationships.genomic import Genomic
 
@@ -186,16 +186,16 @@ class Posterior:
                 blocks.append(scipy.sparse.csr_array((fixed.shape[0], part.nodes * part.width)))
             else:
                 root = basis @ self.point.solution.roots[term]
-                blocks.append(
-                    mine @ scipy.sparse.kron(scipy.sparse.eye_array(part.nodes), root, "csr")
-                )
+                blocks.append(_times_each_level(mine, root))
         pulled, first = [], 0
         for own, unit in zip(model.fixed, model.fixed_units, strict=True):
             last = first + len(own.shift)
             pulled.append(own.pull(fixed[:, first:last]) * unit)
             first = last
-        order = np.concatenate(model.fixed_equations).argsort()
-        return scipy.sparse.hstack([*blocks, scipy.sparse.hstack(pulled, "csr")[:, order]], "csr")
+        if len(pulled) > 1:  # all traits' dense columns come before any sparse one
+            order = np.concatenate(model.fixed_equations).argsort()
+            pulled = [scipy.sparse.hstack(pulled, "csr")[:, order]]
+        return scipy.sparse.hstack([*blocks, *pulled], "csr")
 
     def fixed_covariance(self, rows: Sparse) -> Floats:
         """The covariance of some linear functions of the fixed effects."""
@@ -212,22 +212,32 @@ class Posterior:
 
     def prediction_variances(self, fixed: Sparse, random: dict[str, Sparse]) -> Floats:
         """The error variance of each of any number of linear functions of the effects."""
-        sides = self.sides(fixed, random)
-        if not self.exact and sides.shape[0] <= 1000:
-            return np.asarray(self.covariance(sides).diagonal().copy())
+        count = fixed.shape[0]
+
+        def sides(rows: slice | Ints) -> Sparse:
+            return self.sides(fixed[rows], {name: own[rows] for name, own in random.items()})
+
+        if not self.exact and count <= 1000:
+            return np.asarray(self.covariance(self.sides(fixed, random)).diagonal().copy())
         self.require_factor()
+        result = np.full(count, np.nan)
         with self.workspace() as criterion:
-            system = criterion.direct
-            result = np.full(sides.shape[0], np.nan)
-            solving = SOLVE_COST * sides.shape[0] * len(system.factor.values)
-            if solving > system.cost or not self._at_estimates(criterion, "factor"):
+            factor = criterion.direct.factor
+
+            def read(span: tuple[int, int]) -> None:
+                result[slice(*span)] = factor.quadratics(sides(slice(*span)))
+
+            solving = SOLVE_COST * count * len(factor.values)
+            if solving > factor.cost or not self._at_estimates(criterion, "factor"):
+                entries = fixed.nnz + sum(own.nnz for own in random.values())
                 with self.inverted():
-                    result = system.factor.quadratics(sides)
-        rest = np.flatnonzero(np.isnan(result))
-        for low, high in spans(len(rest), 1 + len(rest) * sides.shape[1] // BATCH):
-            with self.factored():
-                half = system.factor.half_solve(sides[rest[low:high]].toarray())
-            result[rest[low:high]] = np.einsum("ij,ij->i", half, half)
+                    in_parallel(read, spans(count, 1 + 8 * entries // BATCH), entries)
+            rest = np.flatnonzero(np.isnan(result))  # whose entries the selected inverse lacks
+            unread = sides(rest)
+            for low, high in spans(len(rest), 1 + len(rest) * unread.shape[1] // BATCH):
+                with self.factored():
+                    half = factor.half_solve(unread[low:high].toarray())
+                result[rest[low:high]] = np.einsum("ij,ij->i", half, half)
         return np.asarray(np.maximum(result, 0.0) * self.point.solution.scale)
 
     @lazy
@@ -293,6 +303,13 @@ class Posterior:
     @lazy
     def exposures(self) -> dict[str, Floats]:
         return exposures(self.model, self.point.solution.x)
+
+
+def _times_each_level(rows: Sparse, matrix: Floats) -> Sparse:
+    """rows (I (x) matrix)."""
+    blocks = rows.tobsr((1, len(matrix)), copy=True)
+    blocks.data = (blocks.data[:, 0] @ matrix)[:, None]
+    return blocks.tocsr()
 
 
 def root_rows(covariance: Floats) -> Floats:

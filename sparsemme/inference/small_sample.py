@@ -7,6 +7,8 @@ outer products make up the covariance of the variance parameters.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +17,11 @@ import scipy.sparse
 from scipy import special
 
 from sparsemme.arrays import Floats, Sparse
+from sparsemme.covariance.residual import Residual
+from sparsemme.equations.system import System
 from sparsemme.errors import InputError, choose
 from sparsemme.inference.posterior import BATCH, Posterior, root_rows
-from sparsemme.linalg.dense import pseudo_inverse
+from sparsemme.linalg.dense import inner, pseudo_inverse
 from sparsemme.linalg.machine import reserve, spans
 
 METHODS = ("satterthwaite", "kenward-roger", "asymptotic")
@@ -52,6 +56,7 @@ def sensitivity(posterior: Posterior, rows: Sparse, method: str) -> Sensitivity:
     """For contrasts given as rows over all columns of X."""
     design, solution = posterior.problem.design, posterior.point.solution
     directions, count = _directions(posterior, method), rows.shape[0]
+    last = posterior.problem.slices[-1]
     what = f"degrees of freedom for {count:,} contrasts"
     reserve(8.0 * count * (6 * design.rows + 4 * design.size), what)
     changes, inflation = np.zeros((len(directions), count, count)), np.zeros((count, count))
@@ -63,37 +68,62 @@ def sensitivity(posterior: Posterior, rows: Sparse, method: str) -> Sensitivity:
             return Sensitivity(covariance, changes, covariance)
         e = design.times(design.rotate(v, [root.T for root in solution.roots]))
         h = system.weighted(e)
-        scores = [criterion.scores(-own, solution.roots) for own in v]
-        for low, high in spans(len(directions), 1 + len(directions) * e.size // BATCH):
-            f = _variates(posterior, directions[low:high], e, h, scores)
-            changes[low:high] = f @ h.T
+        sums = design.transposed_times(h)
+        own = _residual_variates(system, solution.residual, e, h, sums, directions[:, last])
+        scores = [criterion.scores(-one, solution.roots) for one in v]
+        for index, (direction, residual) in enumerate(zip(directions, own, strict=True)):
+            g = _term_variates(posterior, direction, scores)  # dV H = W g + f
+            changes[index] = g @ sums.T + residual.with_h
             if method == "kenward-roger":
-                for variates in f:
-                    weighted = system.weighted(variates)
-                    pushed = design.rotate(design.transposed_times(weighted), solution.roots)
-                    projected = variates @ weighted.T - system.quadratic(pushed)
-                    inflation += projected / solution.scale
-    return Sensitivity(covariance, changes, covariance + 2 * inflation)
+                pushed, gram = residual.products()
+                mixed = g @ pushed.T
+                for term in range(len(design.priors)):
+                    system.add_cross_product(term, design.block(g, term).reshape(count, -1), pushed)
+                gram += g @ pushed.T + mixed.T
+                inflation += gram - system.quadratic(design.rotate(pushed, solution.roots))
+    return Sensitivity(covariance, changes, covariance + 2 * inflation / solution.scale)
 
 
-def _variates(
-    posterior: Posterior, directions: Floats, e: Floats, h: Floats, scores: list[Any]
-) -> Floats:
-    """dV H by direction and contrast, from H, e = R H and each contrast's scores by term."""
-    problem, solution = posterior.problem, posterior.point.solution
-    design, of_residual = problem.design, directions[:, problem.slices[-1]]
-    if solution.residual is None:
-        f = of_residual.sum(axis=1)[:, None, None] * h
-    else:
-        f = np.stack([solution.residual.variates(one, of_residual)[0] for one in e], axis=1)
-    if design.priors:
-        g = np.zeros((len(directions), len(e), design.size))
-        for term, mine in enumerate(problem.slices[:-1]):
-            derivatives = problem.structures[term].derivatives(solution.phi[mine])
-            moves = np.tensordot(directions[:, mine], derivatives, 1)
-            design.block(g, term)[...] = np.array([one[term][0] for one in scores]) @ moves[:, None]
-        f += design.times(g.reshape(-1, design.size)).reshape(f.shape)
-    return np.asarray(f)
+class _ResidualVariates(NamedTuple):
+    """f = dR H for one direction, through f'H and, when asked, W'R^-1 f and f'R^-1 f."""
+
+    with_h: Floats
+    products: Callable[[], tuple[Floats, Floats]]
+
+
+def _residual_variates(
+    system: System, residual: Residual | None, e: Floats, h: Floats, sums: Floats, moves: Floats
+) -> Iterator[_ResidualVariates]:
+    """Given H, e = R H and W'H. A lone variance has f along H, and never returns to the rows."""
+    if residual is None:
+        squares = inner(h.T, h.T)
+        for size in moves.sum(axis=1):
+            yield _ResidualVariates(size * squares, partial(_scaled, size, sums, squares))
+        return
+    for low, high in spans(len(moves), 1 + len(moves) * e.size // BATCH):
+        for f in np.stack([residual.variates(one, moves[low:high])[0] for one in e], axis=1):
+            yield _ResidualVariates(f @ h.T, partial(_through_rows, system, f))
+
+
+def _scaled(size: float, sums: Floats, squares: Floats) -> tuple[Floats, Floats]:
+    return size * sums, size * size * squares
+
+
+def _through_rows(system: System, f: Floats) -> tuple[Floats, Floats]:
+    weighted = system.weighted(f)
+    return system.design.transposed_times(weighted), f @ weighted.T
+
+
+def _term_variates(posterior: Posterior, direction: Floats, scores: list[Any]) -> Floats:
+    """g = (K a) dS by contrast, from each contrast's scores by term."""
+    problem, design = posterior.problem, posterior.problem.design
+    g = np.zeros((len(scores), design.size))
+    for term, mine in enumerate(problem.slices[:-1]):
+        derivatives = problem.structures[term].derivatives(posterior.point.phi[mine])
+        move = np.tensordot(direction[mine], derivatives, 1)
+        for row, own in zip(design.block(g, term), scores, strict=True):
+            row[...] = own[term][0] @ move
+    return g
 
 
 def t_table(posterior: Posterior, beta: Floats, rows: Sparse, method: str) -> pd.DataFrame:

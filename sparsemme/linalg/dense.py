@@ -9,6 +9,7 @@ from sparsemme.arrays import Floats
 from sparsemme.linalg.jit import at, kernel
 from sparsemme.linalg.machine import WORTH_A_THREAD, in_parallel, spans, thread_count, wide
 
+WELL_POSED = 1e-4  # the least eigenvalue of a Gram matrix of unit columns
 _ONE = np.ones((1, 1))
 
 
@@ -32,9 +33,18 @@ def pseudo_inverse(matrix: Floats, tolerance: float = 1e-9) -> tuple[Floats, Flo
 
 
 def triangle(matrix: Floats) -> Floats:
-    """R of the QR decomposition of a tall matrix, taken in pieces that fit the cache."""
+    """R of the QR decomposition of a tall matrix, but for the signs of its rows.
+
+    It is the Cholesky factor of the Gram matrix where that loses few digits. Otherwise the
+    decomposition is taken in pieces that fit the cache.
+    """
     rows, size = matrix.shape
     step = max(8 * size, 32_768 // size)
+    if rows > step:
+        gram = inner(matrix, matrix)
+        length = np.sqrt(gram.diagonal()) + 1e-100
+        if np.isfinite(gram).all() and eigh(gram / length / length[:, None])[0][0] > WELL_POSED:
+            return np.asarray(np.linalg.cholesky(gram).T)
     while rows > step:
         pieces = [matrix[low : low + step] for low in range(0, rows, step)]
         matrix = np.concatenate([triangle(piece) for piece in pieces])

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sparsemme.arrays import Floats, Ints
 from sparsemme.linalg.graph import Graph, Tree, group_by, inverse_permutation
-from sparsemme.linalg.jit import at, helper, kernel
+from sparsemme.linalg.jit import at, helper, kernel, short_loops
 from sparsemme.linalg.machine import reserve
 
 SCATTER_COST = 12.0  # dense flops that take as long as one scattered update
@@ -199,48 +199,60 @@ def _fill_links(
 
 
 @helper
-def _place(panels: Panels, owner: Ints, row: int, column: int) -> tuple[int, int]:
-    """Where an entry of the lower triangle is stored, or -1; and the height of its panel."""
+def _search(ascending: Any, size: int, value: int) -> int:
+    """The last place whose entry is at most the value, or else zero."""
+    low = 0
+    while size > 1:
+        half = size >> 1
+        low += half if ascending[low + half] <= value else 0
+        size -= half
+    return low
+
+
+@helper
+def _column(panels: Panels, owner: Ints, column: int) -> tuple[int, int, int, Any, int]:
+    """Where a column is stored; its panel's first column and width; and the rows under those."""
     first, start, row_start, rows = panels
     s = owner[column]
     width, under = first[s + 1] - first[s], row_start[s + 1] - row_start[s]
-    local = row - first[s]
-    if local >= width:
-        mine, low, size = at(rows, row_start[s]), 0, under
-        while size > 1:
-            half = size >> 1
-            low += half if mine[low + half] <= row else 0
-            size -= half
-        if under == 0 or mine[low] != row:
-            return -1, width + under
-        local = width + low
-    return start[s] + (column - first[s]) * (width + under) + local, width + under
+    top = start[s] + (column - first[s]) * (width + under)
+    return top, first[s], width, at(rows, row_start[s]), under
 
 
 @kernel
 def _locate(panels: Panels, owner: Ints, heads: Ints, tails: Ints, index: Floats) -> None:
+    short_loops()
     ka, blocks, kb = index.shape
     for e in range(blocks):
         a, b = heads[e], tails[e]
-        corner, height = _place(panels, owner, a if a >= b else b, b if a >= b else a)
+        top, first, width, rows, under = _column(panels, owner, min(a, b))
+        local = max(a, b) - first
+        corner = top + (local if local < width else width + _search(rows, under, max(a, b)))
         for i in range(ka):
             for j in range(kb):
                 down, across = (i, j) if a + i >= b + j else (j, i)
-                index[i, e, j] = corner + across * height + down
+                index[i, e, j] = corner + across * (width + under) + down
 
 
 @kernel
 def read_quadratics(
-    panels: Panels, owner: Ints, values: Floats, rows: tuple[Ints, Ints, Floats], result: Floats
+    panels: Panels, owner: Ints, values: Floats, sides: tuple[Ints, Ints, Floats], result: Floats
 ) -> None:
     """b' S b for compressed rows b and the stored symmetric S; NaN where S lacks an entry."""
-    start, column, entry = rows
+    start, column, entry = at(sides[0], 0), at(sides[1], 0), at(sides[2], 0)
     for i in range(len(result)):
-        total = 0.0
-        for e in range(start[i], start[i + 1]):
-            for f in range(start[i], start[i + 1]):
-                if column[e] >= column[f]:
-                    place = _place(panels, owner, column[e] + 0, column[f] + 0)[0]
-                    stored = values[place] if place >= 0 else np.nan
-                    total += (1.0 if e == f else 2.0) * entry[e] * entry[f] * stored
-        result[i] = total
+        result[i] = 0.0
+        for f in range(start[i], start[i + 1]):
+            top, first, width, rows, under = _column(panels, owner, column[f] + 0)
+            stored, place = at(values, top), 0
+            total = -0.5 * entry[f] * stored[column[f] - first]
+            for e in range(start[i], start[i + 1]):
+                if column[e] >= first + width:
+                    if place >= under or rows[place] != column[e]:  # it is usually the next one
+                        place = _search(rows, under, column[e] + 0)
+                    present = under > 0 and rows[place] == column[e]
+                    total += entry[e] * stored[width + place] if present else np.nan
+                    place += 1
+                elif column[e] >= column[f]:
+                    total += entry[e] * stored[column[e] - first]
+            result[i] += 2.0 * entry[f] * total

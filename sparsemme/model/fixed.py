@@ -46,7 +46,14 @@ class FixedBasis:
 
     def pull(self, rows: Sparse) -> Sparse:
         """Linear functions of beta as functions of x."""
-        dense = scipy.sparse.csr_array(rows[:, self.dense] @ self.transform)
+        block = rows[:, self.dense].toarray() @ self.transform
+        count, width = block.shape
+        columns = np.tile(np.arange(width, dtype=np.int32), count)
+        entries = (block.ravel(), columns, width * np.arange(count + 1))
+        dense = scipy.sparse.csr_array(entries, shape=block.shape)
+        dense.eliminate_zeros()
+        if len(self.sparse) == 0:
+            return dense
         return scipy.sparse.hstack([dense, rows[:, self.sparse].multiply(self.scale)], format="csr")
 
 
