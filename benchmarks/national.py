@@ -35,13 +35,10 @@ def evaluate(workload, **options):
 
 def solve(rng, scale):
     """Against SciPy's cg, which is given the inbreeding and the loosest tolerance that will do."""
-    workload, options = (
-        dairy(rng, 10 * scale),
-        {"variances": baseline.VARIANCES, "solver": "iterative"},
-    )
+    workload = dairy(rng, 10 * scale)
 
     def ours():
-        fit = evaluate(workload, **options)
+        fit = evaluate(workload, variances=baseline.VARIANCES, solver="iterative")
         return fit.estimates.rounds, fit.breeding_values(reliability=False)
 
     seconds, (rounds, values) = timed(ours, 3)
@@ -78,10 +75,8 @@ def reml(rng, scale):
         exact = evaluate(workload, solver="direct").variance_components()
         seconds, fit = timed(lambda w=workload: evaluate(w, solver="iterative"))
         table = fit.variance_components()
-        gap, noise = (
-            ((table.estimate - exact.estimate).abs() / exact.se).max(),
-            (table.mc_se / exact.se).max(),
-        )
+        gap = ((table.estimate - exact.estimate).abs() / exact.se).max()
+        noise = (table.mc_se / exact.se).max()
         print(
             f"{make.__name__}: {seconds:.1f} s, off by {gap:.3f} se, Monte Carlo error "
             f"{noise:.3f} se"
@@ -105,27 +100,14 @@ def huge(rng, scale):
             workload = three_traits(workload, 1) if len(matrix) > 1 else workload
             workload.data.to_csv(Path(folder) / "d.csv", index=False)
             workload.pedigree.to_csv(Path(folder) / "p.csv", index=False)
-            command = [
-                sys.executable,
-                "-m",
-                "sparsemme",
-                "fit",
-                workload.formula,
-                "d.csv",
-                "--out",
-                "out",
-            ]
-            command += [
-                f"--variance={k}={(v * matrix).tolist()}" for k, v in baseline.VARIANCES.items()
-            ]
+            command = [sys.executable, "-m", "sparsemme", "fit", workload.formula, "d.csv"]
+            command += ["--pedigree", "animal=p.csv", "--out", "out"]
+            for name, variance in baseline.VARIANCES.items():
+                command.append(f"--variance={name}={(variance * matrix).tolist()}")
             animals, began = len(workload.pedigree), time.perf_counter()
             del workload
-            process = subprocess.Popen(
-                [*command, "--pedigree", "animal=p.csv"], cwd=folder, stdout=subprocess.PIPE
-            )
-            solver = [
-                line for line in process.stdout.read().decode().splitlines() if "solver" in line
-            ]
+            process = subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True)
+            solver = [line.strip() for line in process.stdout if "solver" in line]
             gigabytes = os.wait4(process.pid, 0)[2].ru_maxrss * 1024 / 1e9
             seconds = time.perf_counter() - began
             print(

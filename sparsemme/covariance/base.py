@@ -130,7 +130,8 @@ class Structure(ABC):
             free = (0.0 if own == Cone(1) else -np.inf, np.inf)
             bounds += [free] * count([own]) if isinstance(own, Cone) else [own]
         start = self.start(max(float(matrix.diagonal().mean()), 1e-6), 0.3)
-        found = least_squares(
-            lambda phi: (self.matrix(phi) - matrix).ravel(), start, bounds=np.transpose(bounds)
-        )
-        return np.asarray(found.x)
+
+        def gaps(phi: Floats) -> Floats:
+            return (self.matrix(phi) - matrix).ravel()
+
+        return np.asarray(least_squares(gaps, start, bounds=np.transpose(bounds)).x)

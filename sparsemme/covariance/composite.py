@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from sparsemme.arrays import Floats, Ints
+from sparsemme.arrays import Flags, Floats, Ints
 from sparsemme.covariance.base import Interval, Structure
+
+Arguments = tuple[Floats, Ints, Ints]
 
 
 class Separate(Structure):
@@ -16,31 +18,28 @@ class Separate(Structure):
     def __init__(self, inner: Structure, classes: Sequence[str]) -> None:
         self.inner, self.classes, self.size = inner, list(classes), inner.size * len(classes)
         self.constraints = [*inner.constraints] * len(classes)
-        self.linear, self.markov, self.redundant = (
-            inner.linear,
-            inner.markov,
-            inner.redundant * len(classes),
-        )
+        self.linear, self.markov = inner.linear, inner.markov
+        self.redundant = inner.redundant * len(classes)
         self.invariance = "scale" if inner.invariance == "scale" else "scales"
 
-    def entries(self, phi: Floats, i: Ints, j: Ints) -> Floats:
-        result, size = np.zeros(i.shape, phi.dtype), self.inner.size
-        which = np.where(i // size == j // size, i // size, -1)
-        for index, own in enumerate(phi.reshape(len(self.classes), -1)):
-            result[which == index] = self.inner.entries(
-                own, i[which == index] % size, j[which == index] % size
-            )
-        return result
-
-    def jacobian(self, phi: Floats, i: Ints, j: Ints) -> Floats:
-        result, size = (
-            np.zeros((len(self.classes), self.inner.parameters, *i.shape)),
-            self.inner.size,
-        )
+    def _by_class(self, phi: Floats, i: Ints, j: Ints) -> Iterator[tuple[Flags, Arguments]]:
+        """Which pairs lie within each class, and the inner structure's arguments for them."""
+        size = self.inner.size
         which = np.where(i // size == j // size, i // size, -1)
         for index, own in enumerate(phi.reshape(len(self.classes), -1)):
             mine = which == index
-            result[index][:, mine] = self.inner.jacobian(own, i[mine] % size, j[mine] % size)
+            yield mine, (own, i[mine] % size, j[mine] % size)
+
+    def entries(self, phi: Floats, i: Ints, j: Ints) -> Floats:
+        result = np.zeros(i.shape, phi.dtype)
+        for mine, arguments in self._by_class(phi, i, j):
+            result[mine] = self.inner.entries(*arguments)
+        return result
+
+    def jacobian(self, phi: Floats, i: Ints, j: Ints) -> Floats:
+        result = np.zeros((len(self.classes), self.inner.parameters, *i.shape))
+        for rows, (mine, arguments) in zip(result, self._by_class(phi, i, j), strict=True):
+            rows[:, mine] = self.inner.jacobian(*arguments)
         return result.reshape(len(phi), *i.shape)
 
     def start(self, variance: float, correlation: float) -> Floats:
@@ -67,9 +66,8 @@ class Scaled(Structure):
     def entries(self, phi: Floats, i: Ints, j: Ints) -> Floats:
         size, own = self.inner.size, self.inner.parameters
         sd = np.append(1.0, phi[own:])
-        return np.asarray(
-            self.inner.entries(phi[:own], i % size, j % size) * sd[i // size] * sd[j // size]
-        )
+        inner = self.inner.entries(phi[:own], i % size, j % size)
+        return np.asarray(inner * sd[i // size] * sd[j // size])
 
     def start(self, variance: float, correlation: float) -> Floats:
         return np.append(self.inner.start(variance, correlation), np.ones(self.classes - 1))
@@ -85,24 +83,19 @@ class AcrossTraits(Structure):
     def __init__(self, inner: Structure, traits: int) -> None:
         self.inner, self.traits, self.size = inner, traits, inner.size * traits
         self._lower = np.tril_indices(traits)
-        free = [
-            Interval(0.0 if i == j else -np.inf, np.inf) for i, j in zip(*self._lower, strict=True)
-        ]
+        free = [Interval(0.0 if same else -np.inf, np.inf) for same in np.equal(*self._lower)]
         self.constraints, self.redundant = [*inner.constraints, *free[1:]], inner.redundant
 
     def entries(self, phi: Floats, i: Ints, j: Ints) -> Floats:
         traits, own = self.traits, self.inner.parameters
         root = np.zeros((traits, traits), phi.dtype)
         root[self._lower] = np.append(1.0, phi[own:])
-        return np.asarray(
-            self.inner.entries(phi[:own], i // traits, j // traits)
-            * (root @ root.T)[i % traits, j % traits]
-        )
+        inner = self.inner.entries(phi[:own], i // traits, j // traits)
+        return np.asarray(inner * (root @ root.T)[i % traits, j % traits])
 
     def start(self, variance: float, correlation: float) -> Floats:
-        return np.append(
-            self.inner.start(variance, correlation), np.eye(self.traits)[self._lower][1:]
-        )
+        identity = np.eye(self.traits)[self._lower]
+        return np.append(self.inner.start(variance, correlation), identity[1:])
 
     def named(self, phi: Floats) -> dict[str, float]:
         return self.inner.named(phi[: self.inner.parameters])

@@ -112,10 +112,8 @@ class Toeplitz(Correlated):
         by_lag, weights, variance = np.ones(len(partial) + 1, partial.dtype), partial[:0], 1.0
         for lag, value in enumerate(partial):
             by_lag[lag + 1] = weights @ by_lag[lag:0:-1] + value * variance
-            weights, variance = (
-                np.append(weights - value * weights[::-1], value),
-                variance * (1 - value**2),
-            )
+            weights = np.append(weights - value * weights[::-1], value)
+            variance = variance * (1 - value**2)
         return by_lag
 
     def correlation(self, rho: Floats, i: Ints, j: Ints) -> Floats:
@@ -126,9 +124,8 @@ class Toeplitz(Correlated):
 
     def reported(self, rho: Floats) -> dict[str, float]:
         lags = np.unique(self.lags(*np.indices((self.size, self.size))).astype(int))[1:]
-        return {
-            f"rho{lag}": value for lag, value in zip(lags, self._by_lag(rho)[lags], strict=True)
-        }
+        by_lag = self._by_lag(rho)
+        return {f"rho{lag}": float(by_lag[lag]) for lag in lags}
 
 
 class AnyCorrelation(Correlated):

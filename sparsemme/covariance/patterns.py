@@ -32,32 +32,28 @@ class Patterns(Units):
         self.unit, self.position = unit, position
         sizes, positions = np.bincount(unit), int(position.max()) + 1
         remedy = "a random intercept, ar1 or car1 needs no such blocks"
-        reserve(
-            60.0 * float(sizes @ sizes), f"residual blocks of up to {sizes.max():,} rows", remedy
-        )
+        what = f"residual blocks of up to {sizes.max():,} rows"
+        reserve(60.0 * float(sizes @ sizes), what, remedy)
         self.start = np.concatenate([[0], sizes[unit].cumsum()])
         self.others, self.cell = np.empty((2, self.start[-1]), np.int32)
         # A random sum tells patterns apart, but for a chance of one in 2^64 a pair.
         keys = np.random.default_rng(0).integers(2**64, size=positions, dtype=np.uint64)
-        first_row, (bounds, by_size) = sizes.cumsum() - sizes, group_by(sizes, sizes.max() + 1)
+        first_row = sizes.cumsum() - sizes
+        bounds, by_size = group_by(sizes, sizes.max() + 1)
         self.batches, pairs, used = [], [], 0
         for size in np.flatnonzero(np.diff(bounds)[1:]) + 1:
-            rows = order[
-                first_row[by_size[bounds[size] : bounds[size + 1]], None] + np.arange(size)
-            ]
+            members = by_size[bounds[size] : bounds[size + 1]]
+            rows = order[first_row[members, None] + np.arange(size)]
             sums = keys[position[rows]].sum(axis=1)
             _, example, pattern, counts = np.unique(sums, True, True, True)
-            seen, square = (
-                position[rows[example]].astype(np.int64),
-                np.arange(size * size).reshape(size, size),
-            )
+            seen = position[rows[example]].astype(np.int64)
+            square = np.arange(size * size).reshape(size, size)
             places = self.start[rows][:, :, None] + np.arange(size)
             self.others[places] = rows[:, None, :]
             self.cell[places] = used + pattern[:, None, None] * size * size + square
             pairs.append((seen[:, :, None] * positions + seen[:, None, :]).ravel())
-            self.batches.append(
-                Batch(rows, pattern, counts, slice(used, used := used + len(pairs[-1])))
-            )
+            self.batches.append(Batch(rows, pattern, counts, slice(used, used + len(pairs[-1]))))
+            used += len(pairs[-1])
         distinct, self.pair = np.unique(np.concatenate(pairs), return_inverse=True)
         self.pairs = np.divmod(distinct, positions)
 
@@ -92,14 +88,11 @@ class _Blocks(Residual):
     def trace(self, weights: Floats, share: float) -> Floats:
         units = self.units
         summed = np.bincount(units.cell, weights, len(units.pair))
-        slopes = [
-            (
-                share * batch.counts[:, None, None] * inverse
-                - inverse @ batch.stack(summed) @ inverse
-            ).ravel()
-            for batch, inverse in zip(units.batches, self.inverses, strict=True)
-        ]
-        return np.asarray(self.jacobian @ np.bincount(units.pair, np.concatenate(slopes)))
+        slopes = np.empty(len(units.pair))
+        for batch, inverse in zip(units.batches, self.inverses, strict=True):
+            of_determinant = share * batch.counts[:, None, None] * inverse
+            batch.stack(slopes)[...] = of_determinant - inverse @ batch.stack(summed) @ inverse
+        return np.asarray(self.jacobian @ np.bincount(units.pair, slopes))
 
     def variates(self, e: Floats, directions: Floats) -> tuple[Floats, Floats]:
         units, rows = self.units, len(e)

@@ -16,21 +16,15 @@ class Series(Units):
     """Arrays by step follow `order`, in which each unit's rows are together and in time order."""
 
     def __init__(self, unit: Ints, position: Ints, order: Ints) -> None:
-        self.unit, self.position, self.order, self.step = (
-            unit,
-            position,
-            order,
-            inverse_permutation(order),
-        )
+        self.unit, self.position = unit, position
+        self.order, self.step = order, inverse_permutation(order)
         self.follows = np.append(False, np.diff(unit[order]) == 0)
         # Row i of R^-1 has its own entry, then the one before it and the one after, if any.
-        present = np.column_stack(
-            [np.ones(len(order), bool), self.follows, np.roll(self.follows, -1)]
-        )[self.step]
+        has_next = np.roll(self.follows, -1)
+        present = np.c_[np.ones(len(order), bool), self.follows, has_next][self.step]
         self.start = np.concatenate([[0], (1 + present[:, 1] + present[:, 2]).cumsum()])
-        self.others = order[(self.step[:, None] + np.array([0, -1, 1], np.int32))[present]].astype(
-            np.int32
-        )
+        neighbours = self.step[:, None] + np.array([0, -1, 1], np.int32)
+        self.others = order[neighbours[present]].astype(np.int32)
         self.band = (self.step[:, None] + np.array([0, len(order), len(order) + 1]))[present]
         self.now = position[order]
         self.pairs = (self.now, np.where(self.follows, np.roll(self.now, 1), self.now))
@@ -95,6 +89,5 @@ class _Chain(Residual):
 
     def colour(self, noise: Floats) -> Floats:
         bands = np.array([np.ones(len(noise)), -_later(self.a)])
-        return np.asarray(
-            lapack.dtbtrs(bands, noise * np.sqrt(self.d), uplo="L")[0][self.units.step]
-        )
+        by_step = lapack.dtbtrs(bands, noise * np.sqrt(self.d), uplo="L")[0]
+        return np.asarray(by_step[self.units.step])

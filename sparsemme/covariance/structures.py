@@ -82,10 +82,8 @@ class Exchangeable(Structure):
         return np.asarray((phi[0] - phi[1]) / self.size + phi[1] * (i == j))
 
     def start(self, variance: float, correlation: float) -> Floats:
-        return np.asarray(
-            variance
-            * np.array([1 + (self.size - 1) * max(correlation, 0), 1 - max(correlation, 0)])
-        )
+        rho = max(correlation, 0)
+        return np.array([variance * (1 + (self.size - 1) * rho), variance * (1 - rho)])
 
     def named(self, phi: Floats) -> dict[str, float]:
         return {"rho": (phi[0] - phi[1]) / (phi[0] + (self.size - 1) * phi[1] + 1e-300)}
@@ -112,11 +110,8 @@ class FactorAnalytic(Structure):
         return np.concatenate([unit[:, i] * unit[:, j], common.reshape(-1, *i.shape)])
 
     def start(self, variance: float, correlation: float) -> Floats:
-        waves = np.cos(
-            np.pi
-            * np.outer(np.arange(self.size) + 0.5, np.arange(self.rank) + (correlation < 0))
-            / self.size
-        )
+        frequencies = np.arange(self.rank) + (correlation < 0)
+        waves = np.cos(np.pi * np.outer(np.arange(self.size) + 0.5, frequencies) / self.size)
         loadings = waves * (variance / 2) ** 0.5 / np.arange(1, self.rank + 1)
         return np.concatenate([np.full(self.size, variance / 2), loadings.ravel()])
 
@@ -128,7 +123,6 @@ class FactorAnalytic(Structure):
             live = common[factor, factor].real > 1e-12 * matrix[factor, factor].real
             column = common[factor] / np.sqrt(common[factor, factor]) if live else 0 * sd
             common = common - np.outer(column, column)
-            found |= {
-                f"loading{i + 1},{factor + 1}": column[i] / sd[i] for i in range(factor, self.size)
-            }
+            for i in range(factor, self.size):
+                found[f"loading{i + 1},{factor + 1}"] = column[i] / sd[i]
         return found

@@ -38,13 +38,13 @@ class Sketch:
     def __init__(self, design: Design, precision: Columns | None, kind: type[Factor]) -> None:
         self.design, self.precision, self.kind = design, precision, kind
         parts, by_node = design.parts, design.by_node
-        self.spreads = (
-            [] if precision is None else [products.pattern_of(precision, p) for p in parts]
-        )
-        right = [
-            Columns(*spread, part.values, part.nodes)
-            for spread, part in zip(self.spreads, parts, strict=False)
-        ] or parts
+        self.spreads, right = list[Pattern](), parts  # the pattern of R^-1 W, part by part
+        if precision is not None:
+            self.spreads = [products.pattern_of(precision, part) for part in parts]
+            right = [
+                Columns(*spread, part.values, part.nodes)
+                for spread, part in zip(self.spreads, parts, strict=True)
+            ]
         rank = sorted(range(len(parts)), key=lambda part: -parts[part].nodes)
         couples = [(a, b) for place, a in enumerate(rank) for b in rank[place:]]
 
@@ -57,9 +57,8 @@ class Sketch:
         self.first = np.cumsum([0, *counts], dtype=np.int32)
         self.stage = np.argsort(rank).repeat(counts)
         # Dense relationships go last but for the dense fixed columns.
-        last = [
-            2 * (term >= len(design.priors) and count == 1) for term, count in enumerate(counts)
-        ]
+        terms = len(design.priors)
+        last = [2 * (part >= terms and count == 1) for part, count in enumerate(counts)]
         self.last = np.array(last, np.int8).repeat(counts)
         for prior, first in zip(design.priors, self.first, strict=False):
             self.last[first + prior.clique] = 1
@@ -78,9 +77,9 @@ class Sketch:
     @lazy
     def ordered(self) -> tuple[Graph, Tree]:
         tree = self.kind.order(self.graph, self.stage, self.last > 0)
-        return (
-            with_dense_block(self.graph, tree, self.last) if 1 in self.last else (self.graph, tree)
-        )
+        if 1 in self.last:
+            return with_dense_block(self.graph, tree, self.last)
+        return self.graph, tree
 
 
 class Direct(System):
@@ -103,7 +102,6 @@ class Direct(System):
         self._random_pivots = self.factor.diagonal[: design.random_size]
         self._fixed_pivots = self.factor.diagonal[design.random_size :]
         self._right = design.parts
-        self._formed = False
 
     def sibling(self, design: Design) -> Direct:
         """A second workspace on the same analysis, for a design with the same pattern."""
@@ -111,15 +109,12 @@ class Direct(System):
         System.__init__(other, design, self.precision)
         other.factor, other.pairs = copy(self.factor), [copy(pair) for pair in self.pairs]
         other.factor.values = np.zeros(len(self.factor.values))
-        other._right, other._formed = design.parts, False
+        other._right = design.parts
         return other
 
     def _locate(self, a: int, heads: Ints, b: int, tails: Ints) -> Ints:
         shape = self.design.parts[a].width, self.design.parts[b].width
         return self.factor.analysis.locate(heads + self._first[a], tails + self._first[b], shape)
-
-    def weigh(self, precision: Columns | None) -> None:
-        self.precision, self._formed = precision, False
 
     def formed_pairs(self) -> list[Pair]:
         """M_ab = W_a' (R^-1 W_b), where R^-1 W_b is again a set of columns."""
@@ -142,29 +137,12 @@ class Direct(System):
         """Let go of what was as long as the rows, when only solves are to come."""
         self._right = self.design.parts
 
-    def _left(self, matrices: list[Floats], part: int, blocks: Floats) -> Floats:
-        """Each block times its part's matrix on the left; fixed parts have none."""
-        if part >= len(matrices):
-            return blocks
-        if len(blocks) == 1:
-            return np.asarray(blocks * matrices[part][0, 0])
-        return np.asarray(matrices[part] @ blocks.reshape(len(blocks), -1)).reshape(blocks.shape)
-
-    def _on_right(self, blocks: Floats, matrices: list[Floats], part: int) -> Floats:
-        if part >= len(matrices):
-            return blocks
-        if blocks.shape[2] == 1:
-            return np.asarray(blocks * matrices[part][0, 0])
-        return np.asarray(blocks.reshape(-1, blocks.shape[2]) @ matrices[part]).reshape(
-            blocks.shape
-        )
-
     def update(self, roots: list[Floats], pin_fixed: bool = False) -> None:
         self.roots, self.holds, values = roots, "nothing", self.factor.values
         transposed = [root.T for root in roots]
 
         def place(pair: Pair) -> None:
-            scaled = self._on_right(self._left(transposed, pair.a, pair.blocks), roots, pair.b)
+            scaled = _on_right(_on_left(transposed, pair.a, pair.blocks), roots, pair.b)
             values[pair.index] = scaled
 
         self.factor.clear()
@@ -188,13 +166,16 @@ class Direct(System):
         x = np.ascontiguousarray(x)
 
         def add(pair: Pair) -> None:
-            flip, (ka, count, _kb) = pair.b != term, pair.blocks.shape
-            other, qa = pair.b if flip else pair.a, self.design.parts[pair.a].nodes
+            flip = pair.b != term
+            other = pair.b if flip else pair.a
+            ka, count, _ = pair.blocks.shape
+            qa = self.design.parts[pair.a].nodes
             if count != qa * self.design.parts[pair.b].nodes:
                 offset, tails = self.design.offsets[other], pair.pattern.tails
                 products.add_block_product(pair.blocks, pair.heads, tails, x, out, offset, flip)
                 return
-            full, mine = pair.blocks.reshape(ka * qa, -1), self.design.block(out, other)
+            full = pair.blocks.reshape(ka * qa, -1)  # every node meets every other
+            mine = self.design.block(out, other)
             if flip:
                 by_coefficient = x.reshape(-1, qa, ka).transpose(0, 2, 1).reshape(-1, ka * qa)
                 mine += (by_coefficient @ full).reshape(mine.shape)
@@ -242,10 +223,10 @@ class Direct(System):
             inverse, found = self.factor.values.take(pair.index), []
             ka, _, kb = inverse.shape
             if pair.a < terms:
-                mine = self._on_right(pair.blocks, roots, pair.b).reshape(ka, -1)
+                mine = _on_right(pair.blocks, roots, pair.b).reshape(ka, -1)
                 found.append((pair.a, mine @ inverse.reshape(ka, -1).T))
             if pair.b < terms and pair.b != pair.a:
-                mine = self._left(transposed, pair.a, pair.blocks).reshape(-1, kb)
+                mine = _on_left(transposed, pair.a, pair.blocks).reshape(-1, kb)
                 found.append((pair.b, mine.T @ inverse.reshape(-1, kb)))
             return inverse, found
 
@@ -267,7 +248,7 @@ class Direct(System):
             pulled, result = np.zeros(right.values.shape), np.zeros(precision.values.shape)
             for pair, inverse in zip(self.pairs, inverses, strict=True):
                 if pair.b == b:
-                    blocks = self._on_right(self._left(roots, pair.a, inverse), transposed, b)
+                    blocks = _on_right(_on_left(roots, pair.a, inverse), transposed, b)
                     blocks = blocks * (1.0 if pair.a == b else 2.0)
                     left = design.by_node[pair.a]
                     products.cross_adjoint(left, right, pair.pattern, blocks, pulled, False)
@@ -276,3 +257,20 @@ class Direct(System):
             return result[:, 0]
 
         return np.asarray(sum(in_parallel(through, range(len(design.parts)), len(precision.node))))
+
+
+def _on_left(matrices: list[Floats], part: int, blocks: Floats) -> Floats:
+    """Each block times its part's matrix on the left; fixed parts have none."""
+    if part >= len(matrices):
+        return blocks
+    multiply = np.multiply if len(blocks) == 1 else np.matmul
+    product: Floats = multiply(matrices[part], blocks.reshape(len(blocks), -1))
+    return product.reshape(blocks.shape)
+
+
+def _on_right(blocks: Floats, matrices: list[Floats], part: int) -> Floats:
+    if part >= len(matrices):
+        return blocks
+    multiply = np.multiply if blocks.shape[2] == 1 else np.matmul
+    product: Floats = multiply(blocks.reshape(-1, blocks.shape[2]), matrices[part])
+    return product.reshape(blocks.shape)

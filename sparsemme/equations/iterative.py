@@ -37,7 +37,6 @@ class Iterative(System):
         self._rows, self._blocks = RowProduct(design, unit, self.team), list[Floats]()
         fixed = design.parts[len(design.priors) :]
         self._fixed = Direct(Sketch(Design(fixed, []), precision, Factor)) if fixed else None
-        self._formed = False
         self._strips = [
             (term, low, strip)
             for term, prior in enumerate(design.priors)
@@ -45,16 +44,11 @@ class Iterative(System):
             for low, strip in _strips(prior.sparse, *self.team.share(prior.size))
         ]
 
-    def weigh(self, precision: Columns | None) -> None:
-        self.precision, self._formed = precision, False
-
     def update(self, roots: list[Floats]) -> None:
         design, self.roots = self.design, roots
         if not self._formed:
-            parts = design.parts[: len(roots)]
-            self._blocks = in_parallel(
-                partial(node_blocks, precision=self.precision), parts, design.rows
-            )
+            blocks_of = partial(node_blocks, precision=self.precision)
+            self._blocks = in_parallel(blocks_of, design.parts[: len(roots)], design.rows)
             if self._fixed is not None:
                 self._fixed.weigh(self.precision)
                 self._fixed.update([])
@@ -70,23 +64,24 @@ class Iterative(System):
         self.holds = "factor"
 
     def _by_node(self, x: Floats, term: int) -> Floats:
-        part = self.design.parts[term]
-        return x[self.design.offsets[term] : self.design.offsets[term + 1]].reshape(
-            part.nodes, part.width, -1
-        )
+        """A view of one term's equations, with axes (node, coefficient, side)."""
+        low, high = self.design.offsets[term : term + 2]
+        return x[low:high].reshape(self.design.parts[term].nodes, -1, x.shape[1])
+
+    def _by_level(self, x: Floats, term: int) -> Floats:
+        """The same view with a row a level, as K^-1 takes it."""
+        return self._by_node(x, term).reshape(self.design.parts[term].nodes, -1)
 
     def _blockwise(self, matrices: list[Floats], x: Floats, out: Floats) -> None:
         """Each random node's coefficients times its matrix, or times its term's."""
-
         lanes = (0,) * x.shape[1]
 
         def run(job: tuple[int, tuple[int, int]]) -> None:
             term, span = job
             blocks = np.ascontiguousarray(matrices[term]).reshape(-1, *matrices[term].shape[-2:])
             work = np.empty((blocks.shape[1], len(lanes)))
-            times_blocks(
-                blocks, self._by_node(x, term), self._by_node(out, term), lanes, work, *span
-            )
+            given, result = self._by_node(x, term), self._by_node(out, term)
+            times_blocks(blocks, given, result, lanes, work, *span)
 
         jobs = [
             (term, span)
@@ -105,15 +100,13 @@ class Iterative(System):
 
         def add_strip(job: tuple[int, int, tuple[Ints, Ints, Floats]]) -> None:
             term, low, strip = job
-            given, result = (
-                self._by_node(own, term).reshape(self.design.parts[term].nodes, -1)
-                for own in (v, out)
-            )
+            given, result = self._by_level(v, term), self._by_level(out, term)
             add_rows(strip, given, result[low:], (0,) * v.shape[1])
 
         in_parallel(add_strip, self._strips, v.size)
-        for term, prior in enumerate(self.design.priors) if self.team.rank == 0 else ():
-            prior.add_rest(*(self._by_node(own, term).reshape(prior.size, -1) for own in (v, out)))
+        if self.team.rank == 0:
+            for term, prior in enumerate(self.design.priors):
+                prior.add_rest(self._by_level(v, term), self._by_level(out, term))
         self.team.add_up(out)
 
     def _precondition(self, r: Floats, out: Floats) -> None:
@@ -125,18 +118,14 @@ class Iterative(System):
         self, sides: Floats, tolerance: float | Floats, start: Floats | None = None
     ) -> Floats:
         """C^-1 b for each row b, with no entry further off than the tolerance."""
-        result, tolerances = (
-            np.zeros(sides.shape) if start is None else start.copy(),
-            np.broadcast_to(tolerance, len(sides)),
-        )
+        result = np.zeros(sides.shape) if start is None else start.copy()
+        tolerances = np.broadcast_to(tolerance, len(sides))
         for mine, b, x in self._lanes(sides, result):
             limit = np.append(tolerances[mine], np.ones(LANES))[: b.shape[1]]
             matrix = partial(self._times, x=np.empty(b.shape))
             outcome = conjugate.solve(matrix, self._precondition, b, x, limit, MOST_ROUNDS)
-            self.rounds, self.converged = (
-                self.rounds + outcome.rounds,
-                self.converged and outcome.converged,
-            )
+            self.rounds += outcome.rounds
+            self.converged &= outcome.converged
             result[mine] = x.T[: mine.stop - mine.start]
         return result
 
@@ -173,10 +162,8 @@ class Iterative(System):
         return result
 
     def add_cross_product(self, term: int, x: Floats, out: Floats) -> None:
-        offsets = self.design.offsets
-        out += self.cross_product(
-            np.pad(x, ((0, 0), (offsets[term], offsets[-1] - offsets[term + 1])))
-        )
+        low, high = self.design.offsets[term : term + 2]
+        out += self.cross_product(np.pad(x, ((0, 0), (low, self.design.size - high))))
 
 
 def _strips(matrix: Sparse, low: int, high: int) -> list[tuple[int, tuple[Ints, Ints, Floats]]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import scipy.sparse
@@ -54,11 +55,9 @@ class Prior:
             out[self.clique] += wide(lambda: dense @ x[self.clique], 40.0 * dense.size)
 
     def diagonal(self) -> Floats:
-        result = (
-            np.full(self.size, float(self.identity))
-            if self.sparse is None
-            else self.sparse.diagonal()
-        )
+        result = np.full(self.size, float(self.identity))
+        if self.sparse is not None:
+            result += self.sparse.diagonal()
         if self.dense is not None:
             result[self.clique] += self.dense.diagonal()
         return np.asarray(result)
@@ -76,29 +75,19 @@ class Prior:
         analysis = factor.analysis
         entries: Floats | float = 1.0
         if self.identity:
-            index = analysis.diagonal[
-                analysis.column[first : first + self.size, None] + np.arange(width)
-            ]
+            starts = analysis.column[first : first + self.size, None]
+            index = analysis.diagonal[starts + np.arange(width)]
         else:
             heads, tails, entries = self.edges[0], self.edges[1], self.edges[2][:, None]
-            index = (
-                analysis.locate(heads + first, tails + first, (width, width))
-                .diagonal(0, 0, 2)
-                .copy()
-            )
+            blocks = analysis.locate(heads + first, tails + first, (width, width))
+            index = blocks.diagonal(0, 0, 2).copy()
         columns = analysis.column[first + self.clique]
 
         def add(values: Floats) -> None:
             values[index] += entries
             if (dense := self.dense) is not None:
-                pieces = spans(len(dense), 4 * thread_count())
-                in_parallel(
-                    lambda span: _add_dense(
-                        dense, columns, width, analysis.diagonal, values, *span
-                    ),
-                    pieces,
-                    dense.size,
-                )
+                fill = partial(_add_dense, dense, columns, width, analysis.diagonal, values)
+                in_parallel(fill, spans(len(dense), 4 * thread_count()), dense.size)
 
         return add
 
@@ -137,10 +126,10 @@ class Prior:
 
 @kernel
 def _add_dense(
-    dense: Floats, columns: Ints, width: int, diagonal: Ints, values: Floats, low: int, high: int
+    dense: Floats, columns: Ints, width: int, diagonal: Ints, values: Floats, span: tuple[int, int]
 ) -> None:
     """In a dense trailing block, row i of column j is stored i - j after the diagonal."""
-    for j in range(low, high):
+    for j in range(span[0], span[1]):
         given = at(dense, j * len(columns))
         for c in range(width):
             column = at(values, diagonal[columns[j] + c] - columns[j])

@@ -45,9 +45,8 @@ class Design:
         result = x.copy()
         for term, matrix in enumerate(matrices):
             multiply = np.multiply if len(matrix) == 1 else np.matmul
-            multiply(
-                self.block(x, term), np.ascontiguousarray(matrix), out=self.block(result, term)
-            )
+            given, out = self.block(x, term), self.block(result, term)
+            multiply(given, np.ascontiguousarray(matrix), out=out)
         return result
 
     def times(self, x: Floats) -> Floats:
@@ -75,11 +74,12 @@ class System(ABC):
         self.design, self.precision = design, precision
         self.roots: list[Floats] = []
         self.factorisations = self.rounds = 0
+        self._formed = False  # whether what depends on R^-1 is up to date
         self.holds = "nothing"  # or "factor" when ready to solve, or what has replaced it
 
     def weigh(self, precision: Columns | None) -> None:
         """Take new values of R^-1, on the same pattern."""
-        self.precision = precision
+        self.precision, self._formed = precision, False
 
     def weighted(self, z: Floats) -> Floats:
         """R^-1 z."""

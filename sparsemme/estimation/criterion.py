@@ -99,7 +99,8 @@ class Criterion:
     def prepare(self, phi: Floats) -> tuple[float, Residual | None]:
         """Get the system ready to solve at phi."""
         problem, scale, residual = self.problem, 1.0, None
-        self.phi, self.system.holds, own = phi, "nothing", phi[problem.slices[-1]]
+        self.phi, self.system.holds = phi, "nothing"
+        own = phi[problem.slices[-1]]
         if problem.units is None:
             scale = float(problem.structures[-1].matrix(own)[0, 0])
         else:
@@ -107,12 +108,8 @@ class Criterion:
                 self._residual, self._side = problem.units.at(problem.structures[-1], own), None
                 self.system.weigh(problem.precision(self._residual))
             residual = self._residual
-        self.system.update(
-            [
-                _root(matrix / scale, self.floor if len(phi) else FLOOR)
-                for matrix in problem.matrices(phi)
-            ]
-        )
+        floor = self.floor if len(phi) else FLOOR
+        self.system.update([_root(matrix / scale, floor) for matrix in problem.matrices(phi)])
         return scale, residual
 
     def effects(self, side: Floats, scale: float) -> Floats:
@@ -137,9 +134,8 @@ class Criterion:
         if cancels or residual is not None or not self.stationary:
             e = y - design.times(x)[0]
             unexplained = float(system.weighted(e[None])[0] @ e)
-        return Solution(
-            phi, scale, roots, residual, v[0], x[0], unexplained + penalty, unexplained, e
-        )
+        penalised = unexplained + penalty
+        return Solution(phi, scale, roots, residual, v[0], x[0], penalised, unexplained, e)
 
     def value(self, solution: Solution, profiled: bool = False) -> float:
         """The criterion at the latest solution; `profiled`, with all variances rescaled at best."""
@@ -154,9 +150,8 @@ class Criterion:
         """The point at phi, unless its value is above the ceiling, which spares the inverse."""
         problem, solution = self.problem, self.solve(phi)
         if len(phi) == 0:
-            return Point(
-                solution, phi, self.value(solution), 0.0, phi, phi, phi, *np.empty((2, 0, 0))
-            )
+            vectors, matrices = np.empty((3, 0)), np.empty((2, 0, 0))
+            return Point(solution, phi, self.value(solution), 0.0, *vectors, *matrices)
         scores = self.scores(solution.v, solution.roots)
         information = self._average_information(solution, scores)
         value = self.value(solution)
@@ -188,21 +183,17 @@ class Criterion:
 
     def _by_parameter(self, phi: Floats, matrices: list[Floats]) -> Floats:
         """tr(M dS) for each term's parameters, leaving the residual's to be filled."""
-        result = np.empty(len(phi))
-        for structure, mine, matrix in zip(
-            self.problem.structures, self.problem.slices, matrices, strict=False
-        ):
-            result[mine] = (
-                structure.derivatives(phi[mine]).reshape(-1, matrix.size) @ matrix.ravel()
-            )
+        problem, result = self.problem, np.empty(len(phi))
+        for term, matrix in enumerate(matrices):
+            changes = problem.derivatives(phi, term).reshape(-1, matrix.size)
+            result[problem.slices[term]] = changes @ matrix.ravel()
         return result
 
     def _trace(self, solution: Solution) -> tuple[Floats, list[Floats]]:
         """The first part of the gradient; and of D, the derivative by each term's S."""
         problem, own, residual = self.problem, self.problem.slices[-1], solution.residual
-        halves, row_traces = self.direct.traces(
-            problem.restricted, residual is not None and own.stop > own.start
-        )
+        with_rows = residual is not None and own.stop > own.start
+        halves, row_traces = self.direct.traces(problem.restricted, with_rows)
         pairs = list(zip(halves, solution.roots, strict=True))
         matrices = [half @ inverse_root(root) / solution.scale for half, root in pairs]
         trace = self._by_parameter(solution.phi, matrices)
@@ -222,9 +213,8 @@ class Criterion:
         if solution.residual is None:
             data[own] = solution.unexplained / solution.scale**2
         elif units is not None and e is not None and own.stop > own.start:
-            data[own] = -solution.residual.trace(
-                e.repeat(np.diff(units.start)) * e[units.others], 0.0
-            )
+            products = e.repeat(np.diff(units.start)) * e[units.others]
+            data[own] = -solution.residual.trace(products, 0.0)
         return data, matrices
 
     def _average_information(
@@ -236,11 +226,8 @@ class Criterion:
         gram = np.zeros((len(phi), len(phi)))  # f' R^-1 f
         own, directions = problem.slices[-1], []
         for term, (ka, a) in enumerate(scores):
-            mine = problem.slices[term]
-            directions.append(
-                np.matmul(ka, problem.structures[term].derivatives(phi[mine])).reshape(-1, ka.size)
-            )
-            system.add_cross_product(term, directions[-1], pushed[mine])
+            directions.append((ka @ problem.derivatives(phi, term)).reshape(-1, ka.size))
+            system.add_cross_product(term, directions[-1], pushed[problem.slices[term]])
             if solution.residual is None:  # the residual's variate is e, and Z'e = a
                 design.block(pushed[own], term)[...] = a
         if solution.residual is None:

@@ -28,9 +28,8 @@ def maximise(search: Search, start: Floats) -> tuple[Point, bool]:
             break
         step = Model(space, point, None, criterion.design.rows).step()
         if iteration >= PATIENCE:
-            aim = replace(
-                point, estimate=np.where(space.open & (step.phi < 0.03 * phi), 0.0, step.phi)
-            )
+            vanishing = space.open & (step.phi < 0.03 * phi)
+            aim = replace(point, estimate=np.where(vanishing, 0.0, step.phi))
             if face_at(space, aim).basis.shape[1] < space.size:
                 break
         if step.gain < search.tolerance:
@@ -65,10 +64,7 @@ def _draws(problem: Problem) -> Floats:
             elif problem.units is None:
                 units = problem.design.rows
             else:
-                units = len(
-                    np.unique(
-                        problem.units.unit[np.asarray(own.any(axis=0))[problem.units.position]]
-                    )
-                )
+                concerned = np.asarray(own.any(axis=0))[problem.units.position]
+                units = len(np.unique(problem.units.unit[concerned]))
             counts += [max(units, 1) * float(own.sum()) / cone.size] * len(own)
     return np.array(counts)

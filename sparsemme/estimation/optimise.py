@@ -57,9 +57,8 @@ class Search:
         self.space = Space(self.criterion.problem.structures)
 
     def record(self, point: Point, gain: float) -> None:
-        self.history.append(
-            Iterate(point.phi, point.value, gain, self.criterion.system.factorisations)
-        )
+        factorisations = self.criterion.system.factorisations
+        self.history.append(Iterate(point.phi, point.value, gain, factorisations))
         if self.report is not None:
             self.report(len(self.history) - 1, self.history[-1])
         vanished = self.space.open & self.space.variance & (point.phi < VANISHED)
@@ -202,16 +201,12 @@ def is_degenerate(point: Point, margin: float = 1.0) -> bool:
 
 def _at_limit(point: Point, model: Model) -> Point:
     """A residual variance that is as good as zero, taken to zero."""
-    move = np.where(
-        model.space.variance & (np.abs(model.limit) < 1e-9 * point.phi),
-        -point.phi,
-        model.limit - point.phi,
-    )
+    vanishing = model.space.variance & (np.abs(model.limit) < 1e-9 * point.phi)
+    move = np.where(vanishing, 0.0, model.limit) - point.phi
     if not move.any():
         return point
-    return replace(
-        point, estimate=point.phi + move, value=point.value + float(point.gradient @ move)
-    )
+    value = point.value + float(point.gradient @ move)
+    return replace(point, estimate=point.phi + move, value=value)
 
 
 def face_at(space: Space, point: Point) -> Face:

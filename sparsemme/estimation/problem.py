@@ -57,6 +57,10 @@ class Problem:
         pairs = zip(self.structures[:-1], self.slices, strict=False)
         return [structure.matrix(phi[mine]) for structure, mine in pairs]
 
+    def derivatives(self, phi: Floats, term: int) -> Floats:
+        """A term's dS by its own parameters, with axes (parameter, i, j)."""
+        return self.structures[term].derivatives(phi[self.slices[term]])
+
     def start(self, shares: list[float] | None = None, correlation: float = 0.3) -> Floats:
         """Parameters at which the terms and the residual take these shares of y's unit variance."""
         terms = len(self.structures) - 1

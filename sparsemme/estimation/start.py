@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from sparsemme.arrays import Floats
+from sparsemme.covariance.residual import Units
 from sparsemme.covariance.structures import Unstructured
 from sparsemme.equations.direct import Direct
 from sparsemme.estimation.problem import Problem
@@ -12,6 +13,7 @@ from sparsemme.linalg.dense import eigh
 
 LEAST = 0.02  # the least share of the default start that a direction is given
 WORTHWHILE = 100  # rows
+WIDEST = 400  # entries in a block of M, past which the moments cost more than they save
 
 
 def moment_start(problem: Problem, system: Direct) -> Floats | None:
@@ -22,17 +24,9 @@ def moment_start(problem: Problem, system: Direct) -> Floats | None:
     if units is None and design.priors and all(prior.identity for prior in design.priors):
         found = _regression(problem, system, phi)
     elif units is not None and isinstance(residual := problem.structures[-1], Unstructured):
-        rows = np.arange(design.rows).repeat(np.diff(units.start))
-        cell = units.position[rows] * residual.size + units.position[units.others]
-        sums, counts = (
-            np.bincount(cell, w, residual.size**2)
-            for w in (problem.y[rows] * problem.y[units.others], None)
-        )
-        found = phi.copy()
-        found[problem.slices[-1]] = (
-            residual.nearest((sums / (counts + 1)).reshape(residual.size, -1))
-            * phi[problem.slices[-1].start]
-        )
+        found, last = phi.copy(), problem.slices[-1]
+        found[last] = residual.nearest(_mean_products(problem.y, units, residual.size))
+        found[last] *= phi[last.start]
     else:
         return None
     for structure, mine in zip(problem.structures, problem.slices, strict=True):
@@ -45,33 +39,37 @@ def moment_start(problem: Problem, system: Direct) -> Floats | None:
     return phi
 
 
+def _mean_products(y: Floats, units: Units, size: int) -> Floats:
+    """The mean of y_i y_j within units, by pair of positions."""
+    rows = np.arange(len(y)).repeat(np.diff(units.start))
+    cell = units.position[rows] * size + units.position[units.others]
+    sums = np.bincount(cell, y[rows] * y[units.others], size * size)
+    return np.asarray(sums / (np.bincount(cell, minlength=size * size) + 1)).reshape(size, size)
+
+
 def _regression(problem: Problem, system: Direct, default: Floats) -> Floats:
     """Least squares of y y' on the derivatives of V (Haseman and Elston), which needs only M."""
     design, slices, y = problem.design, problem.slices, problem.y
-    units = [s.derivatives(np.zeros(s.parameters)) for s in problem.structures[:-1]]
-    normal, side = np.zeros((slices[-1].stop,) * 2), np.zeros(slices[-1].stop)
-    normal[-1, -1], side[-1], totals = design.rows, y @ y, design.transposed_times(y[None])[0]
-    for term, own in enumerate(units):
-        sums, values = design.block(totals, term), design.parts[term].values
-        side[slices[term]] = own.reshape(len(own), -1) @ (sums.T @ sums).ravel()
-        normal[-1, slices[term]] = normal[slices[term], -1] = (
-            own.reshape(len(own), -1) @ (values.T @ values).ravel()
-        )
+    slopes = [
+        s.derivatives(np.zeros(s.parameters)).reshape(s.parameters, -1)
+        for s in problem.structures[:-1]
+    ]
+    normal, side = np.zeros((len(default), len(default))), np.zeros(len(default))
+    normal[-1, -1], side[-1] = design.rows, y @ y
+    totals = design.transposed_times(y[None])[0]
+    for term, own in enumerate(slopes):
+        sums, values, mine = design.block(totals, term), design.parts[term].values, slices[term]
+        side[mine] = own @ (sums.T @ sums).ravel()
+        normal[-1, mine] = normal[mine, -1] = own @ (values.T @ values).ravel()
     for pair in system.formed_pairs():
         ka, count, kb = pair.blocks.shape
-        if max(pair.a, pair.b) < len(units):
-            if ka * kb > 400:
+        if max(pair.a, pair.b) < len(slopes):
+            if ka * kb > WIDEST:
                 return default
             flat = pair.blocks.transpose(0, 2, 1).reshape(ka * kb, count)
-            products = (
-                (flat @ flat.T).reshape(ka, kb, ka, kb).transpose(0, 2, 1, 3).reshape(ka * ka, -1)
-            )
-            block = (
-                units[pair.a].reshape(-1, ka * ka) @ products @ units[pair.b].reshape(-1, kb * kb).T
-            )
-            normal[slices[pair.a], slices[pair.b]], normal[slices[pair.b], slices[pair.a]] = (
-                block,
-                block.T,
-            )
+            products = (flat @ flat.T).reshape(ka, kb, ka, kb).transpose(0, 2, 1, 3)
+            block = slopes[pair.a] @ products.reshape(ka * ka, -1) @ slopes[pair.b].T
+            normal[slices[pair.a], slices[pair.b]] = block
+            normal[slices[pair.b], slices[pair.a]] = block.T
     ridge = 1e-6 * np.diag(normal.diagonal() + 1)
     return np.asarray(np.linalg.solve(normal + ridge, side + ridge @ default))

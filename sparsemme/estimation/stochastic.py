@@ -55,12 +55,9 @@ class MonteCarlo(Criterion):
         return math.sqrt(scale / max([1, *(len(root) for root in self.system.roots)]))
 
     def effects(self, side: Floats, scale: float) -> Floats:
-        roots = self.system.roots
-        start = (
-            None
-            if self.guess is None
-            else self.design.rotate(self.guess[None], [np.linalg.inv(r).T for r in roots])
-        )
+        roots, start = self.system.roots, None
+        if self.guess is not None:
+            start = self.design.rotate(self.guess[None], [np.linalg.inv(root).T for root in roots])
         v = self.system.iterate(side, ACCURACY * self._unit(scale), start)
         self.guess = self.design.rotate(v, [root.T for root in roots])[0]
         return v
@@ -78,9 +75,8 @@ class MonteCarlo(Criterion):
             for now, then in zip(first, self._anchor[1], strict=True)
         ]
         for low in range(LANES * (1 + len(self._later)), self.probes, LANES):
-            self._later.append(
-                [a - b for a, b in zip(self._probe(solution, low), moved, strict=True)]
-            )
+            batch = self._probe(solution, low)
+            self._later.append([own - shift for own, shift in zip(batch, moved, strict=True)])
         self.samples, *matrices = (
             np.concatenate([own, *(batch[i] + moved[i] for batch in self._later)])
             for i, own in enumerate(first)
@@ -93,44 +89,52 @@ class MonteCarlo(Criterion):
     def _probe(self, solution: Solution, low: int) -> list[Floats]:
         """What `_trace` returns, as each of LANES probes would have it."""
         design, system, roots, sd = self.design, self.system, solution.roots, solution.scale**0.5
-        transposed, u = [root.T for root in roots], np.zeros((LANES, design.size))
-        for lane in range(LANES):
-            for term, colour in enumerate(self.colours):
-                signs = self._signs(low + lane, term + 1, design.block(u[lane], term).shape)
-                design.block(u[lane], term)[...] = sd * (signs if colour is None else colour(signs))
-        x, (start, pushed) = design.rotate(u, transposed), self._kept.get(low, (None, None))
-        noise = (self._signs(low + lane, 0, (design.rows,)) for lane in range(LANES))
+        transposed, probes = [root.T for root in roots], range(low, low + LANES)
+        x = design.rotate(sd * self._draw_effects(probes), transposed)
+        start, pushed = self._kept.get(low, (None, None))
+
+        def noise(probe: int) -> Floats:
+            return self._signs(probe, 0, (1, design.rows))
+
+        def sums(probe: int) -> Floats:
+            return design.transposed_times(noise(probe))
+
         if solution.residual is not None:
-            e = np.array([solution.residual.colour(own) for own in noise])
+            e = np.array([solution.residual.colour(noise(probe)[0]) for probe in probes])
             pushed = design.transposed_times(system.weighted(e))
         elif pushed is None:
-            pushed = np.vstack(
-                in_parallel(
-                    lambda probe: design.transposed_times(self._signs(probe, 0, (1, design.rows))),
-                    range(low, low + LANES),
-                    design.rows,
-                )
-            )
+            pushed = np.vstack(in_parallel(sums, probes, design.rows))
         faintest = min([1.0, *(10 * float(np.linalg.norm(root, axis=0).min()) for root in roots)])
         side = design.rotate(system.cross_product(x) + sd * pushed, roots)
         v = system.iterate(side, ROUGH * faintest * self._unit(solution.scale), start)
-        if 2 * (low + LANES) * design.size < KEPT_ENTRIES:
+        if 2 * probes.stop * design.size < KEPT_ENTRIES:
             self._kept[low] = v, pushed
-        errors = (
-            [None] * LANES
-            if solution.residual is None
-            else e + design.times(x - design.rotate(v, transposed))
-        )
-        found = []
-        for own, error in zip(v, errors, strict=True):
-            trace, matrices = self._data(replace(solution, e=error), self.scores(own, roots))
-            if solution.residual is None:
-                used = sum(
-                    float(np.vdot(m @ root, root)) for m, root in zip(matrices, roots, strict=True)
-                )
-                trace[self.problem.slices[-1]] = self.problem.degrees / solution.scale - used
-            found.append((trace, *matrices))
+        if solution.residual is None:
+            found = [self._one_trace(solution, own, None) for own in v]
+        else:
+            errors = e + design.times(x - design.rotate(v, transposed))
+            found = [self._one_trace(solution, *own) for own in zip(v, errors, strict=True)]
         return [np.array(own) for own in zip(*found, strict=True)]
+
+    def _one_trace(self, solution: Solution, v: Floats, e: Floats | None) -> list[Floats]:
+        """From one probe's solution and residuals. A lone residual variance takes what the terms
+        leave of the degrees of freedom."""
+        trace, matrices = self._data(replace(solution, e=e), self.scores(v, solution.roots))
+        if e is None:
+            pairs = zip(matrices, solution.roots, strict=True)
+            used = sum(float(np.vdot(matrix @ root, root)) for matrix, root in pairs)
+            trace[self.problem.slices[-1]] = self.problem.degrees / solution.scale - used
+        return [trace, *matrices]
+
+    def _draw_effects(self, probes: range) -> Floats:
+        """A row of v for each probe, with each term's covariance K (x) I."""
+        v = np.zeros((len(probes), self.design.size))
+        for row, probe in zip(v, probes, strict=True):
+            for term, colour in enumerate(self.colours):
+                mine = self.design.block(row, term)
+                signs = self._signs(probe, term + 1, mine.shape)
+                mine[...] = signs if colour is None else colour(signs)
+        return v
 
     def _signs(self, probe: int, part: int, shape: tuple[int, ...]) -> Floats:
         bits = np.random.default_rng([self.seed, probe, part]).integers(0, 2, shape, bool)
@@ -163,12 +167,8 @@ def maximise(search: Search, start: Floats) -> tuple[Point, bool, Floats]:
             criterion.probes, share, last = wanted, 1.0, math.inf
         elif step.gain < 100 * SETTLED and step.gain**2 < SETTLED * min(last, 1.0):
             # The next gain would be smaller by the same ratio again, so this step is the last.
-            solution = criterion.solve(step.phi)
-            return (
-                replace(point, solution=solution, estimate=step.phi),
-                criterion.system.converged,
-                errors,
-            )
+            point = replace(point, solution=criterion.solve(step.phi), estimate=step.phi)
+            return point, criterion.system.converged, errors
         else:  # with no likelihood to check a step by, a gain that fails to fall shortens it
             share, last = share / 2 if step.gain > last else min(1.0, 1.5 * share), step.gain
         phi = phi + share * (step.phi - phi)

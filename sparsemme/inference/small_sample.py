@@ -119,8 +119,7 @@ def _term_variates(posterior: Posterior, direction: Floats, scores: list[Any]) -
     problem, design = posterior.problem, posterior.problem.design
     g = np.zeros((len(scores), design.size))
     for term, mine in enumerate(problem.slices[:-1]):
-        derivatives = problem.structures[term].derivatives(posterior.point.phi[mine])
-        move = np.tensordot(direction[mine], derivatives, 1)
+        move = np.tensordot(direction[mine], problem.derivatives(posterior.point.phi, term), 1)
         for row, own in zip(design.block(g, term), scores, strict=True):
             row[...] = own[term][0] @ move
     return g

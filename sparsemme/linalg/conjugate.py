@@ -77,10 +77,8 @@ def _least_eigenvalue(steps: Floats, ratios: Floats) -> float:
     for step, ratio in zip(steps.T, ratios[1:-1].T, strict=True) if len(steps) > 1 else ():
         if step.all():
             diagonal = 1 / step + np.append(0.0, ratio / step[:-1])
-            least = min(
-                least,
-                eigvalsh_tridiagonal(diagonal, np.sqrt(np.abs(ratio)) / step[:-1], "i", (0, 0))[0],
-            )
+            beside = np.sqrt(np.abs(ratio)) / step[:-1]
+            least = min(least, eigvalsh_tridiagonal(diagonal, beside, "i", (0, 0))[0])
     return max(least, 1e-9)
 
 

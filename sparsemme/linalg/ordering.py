@@ -35,10 +35,8 @@ def with_dense_block(graph: Graph, tree: Tree, last: Ints) -> tuple[Graph, Tree]
     block = order[last[order] > 0]
     heads = np.arange(len(order), dtype=np.int32).repeat(np.diff(graph.start))
     lower = heads > graph.neighbours
-    heads, tails = (
-        np.append(heads[lower], block),
-        np.append(graph.neighbours[lower], block[:1].repeat(len(block))),
-    )
+    heads = np.append(heads[lower], block)
+    tails = np.append(graph.neighbours[lower], block[:1].repeat(len(block)))
     graph = graph_of(graph.widths, heads, tails)
     return graph, eliminate(graph, order)
 

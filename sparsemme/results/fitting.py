@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import bisect
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -43,22 +45,17 @@ Fitted = tuple[Layout, Estimates, Posterior]
 
 def estimate(model: Model, system: System, control: Control, start: Floats | None = None) -> Fitted:
     if start is None:
-        start = model.start(
-            control.start,
-            moment_start(model.problem, system) if isinstance(system, Direct) else None,
-        )
+        guess = moment_start(model.problem, system) if isinstance(system, Direct) else None
+        start = model.start(control.start, guess)
     criterion = _criterion(model, system, control)
     if model.specification.method == "anova":
         return _by_moments(model, criterion, control)
-    most = (
-        MAX_ITERATIONS[control.algorithm]
-        if control.max_iterations is None
-        else control.max_iterations
-    )
+    if (most := control.max_iterations) is None:
+        most = MAX_ITERATIONS[control.algorithm]
     checkpoint = None if control.checkpoint is None else Checkpoint(control.checkpoint, model)
     if checkpoint and (saved := checkpoint.read()) is not None and saved.shape == start.shape:
         start = saved
-    with reporter(control.progress) as show:
+    with reporter(control.progress) as show, _failures_named(model):
 
         def report(iteration: int, iterate: Iterate) -> None:
             if checkpoint and len(start):
@@ -67,34 +64,17 @@ def estimate(model: Model, system: System, control: Control, start: Floats | Non
                 show(Progress(iteration, -iterate.value / 2, max(iterate.gain, 0) / 2))
 
         search = Search(criterion, control.tolerance, most, report)
-        try:
-            if isinstance(criterion, stochastic.MonteCarlo):
-                point, converged, noise = stochastic.maximise(search, start)
-            else:
-                climb = em.maximise if control.algorithm == "em" else Search.best
-                (point, converged), noise = climb(search, start), np.empty((0, len(start)))
-                point = _without_uninformed(model, search, point)
-        except NoResidualError as error:
-            sizes = [np.trace(matrix) for matrix in model.problem.matrices(error.phi)]
-            culprit = f"the term {list(model.bases)[np.argmax(sizes)]!r}" if sizes else "the model"
-            raise InputError(
-                f"no residual variance is left: {culprit} fits the response exactly"
-            ) from None
-        except np.linalg.LinAlgError:
-            raise InputError(
-                "the residual covariance of some unit, or a relationship, is not positive definite"
-            ) from None
-        except NotPositiveDefiniteError as error:
-            raise InputError(
-                f"the equations are singular at {_equation_name(model, error.equation)}: it is "
-                "nearly aliased with other effects, or the variances are too far apart"
-            ) from None
+        if isinstance(criterion, stochastic.MonteCarlo):
+            point, converged, noise = stochastic.maximise(search, start)
+        else:
+            climb = em.maximise if control.algorithm == "em" else Search.best
+            (point, converged), noise = climb(search, start), np.empty((0, len(start)))
+            point = _without_uninformed(model, search, point)
     posterior = Posterior(model, criterion, point, control)
     estimates = collect(posterior, search, converged)
     if len(noise):
-        estimates.monte_carlo = {
-            n: np.linalg.norm(c, axis=0) for n, c in posterior.changes_along(noise)[0].items()
-        }
+        changes = posterior.changes_along(noise)[0]
+        estimates.monte_carlo = {name: np.linalg.norm(own, axis=0) for name, own in changes.items()}
     if checkpoint and converged:
         checkpoint.remove()
     if not converged:
@@ -104,6 +84,27 @@ def estimate(model: Model, system: System, control: Control, start: Floats | Non
             message += f". {UNBOUNDED}"
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
     return model.layout, estimates, posterior
+
+
+@contextmanager
+def _failures_named(model: Model) -> Iterator[None]:
+    try:
+        yield
+    except NoResidualError as error:
+        sizes = [np.trace(matrix) for matrix in model.problem.matrices(error.phi)]
+        culprit = f"the term {list(model.bases)[np.argmax(sizes)]!r}" if sizes else "the model"
+        raise InputError(
+            f"no residual variance is left: {culprit} fits the response exactly"
+        ) from None
+    except np.linalg.LinAlgError:
+        raise InputError(
+            "the residual covariance of some unit, or a relationship, is not positive definite"
+        ) from None
+    except NotPositiveDefiniteError as error:
+        raise InputError(
+            f"the equations are singular at {_equation_name(model, error.equation)}: it is "
+            "nearly aliased with other effects, or the variances are too far apart"
+        ) from None
 
 
 def _criterion(model: Model, system: System, control: Control) -> Criterion:
@@ -134,18 +135,15 @@ def _by_moments(model: Model, criterion: Criterion, control: Control) -> Fitted:
             "method='anova' is for the one-way model 'y ~ 1 + (1 | group)', with no weights, "
             "relationship or residual structure; use 'reml' for any other"
         )
-    (name,), table = (
-        model.bases,
-        moments.one_way(model.response, model.problem.design.parts[0].node),
-    )
+    (name,) = model.bases
+    table = moments.one_way(model.response, model.problem.design.parts[0].node)
     if table["MSW"] <= 1e-14 * table["MSB"]:
         raise InputError(
             f"no residual variance is left: the term {name!r} fits the response exactly"
         )
     search = Search(criterion, control.tolerance, 0)
-    point = criterion.evaluate(
-        model.start({name: max(table["sigma2_b"], 0.0), RESIDUAL: table["MSW"]})
-    )
+    variances = {name: max(table["sigma2_b"], 0.0), RESIDUAL: table["MSW"]}
+    point = criterion.evaluate(model.start(variances))
     assert point is not None
     search.record(point, 0.0)
     posterior = Posterior(model, criterion, point, control)
@@ -186,11 +184,8 @@ def refit(posterior: Posterior, response: Any) -> Fitted:
         model = build(old.specification, old.table, values.reshape(shape))
         cells = list(np.arange(values.size).reshape(shape).T)
         same = np.array_equal(model.stack.gather(cells), old.stack.gather(cells))
-        return estimate(
-            model,
-            _like(posterior, model) if same else system_for(model.problem, posterior.solver),
-            posterior.control,
-        )
+        system = _like(posterior, model) if same else system_for(model.problem, posterior.solver)
+        return estimate(model, system, posterior.control)
 
 
 def _without_uninformed(model: Model, search: Search, point: Point) -> Point:
@@ -209,16 +204,12 @@ def _equation_name(model: Model, equation: int) -> str:
     design = model.problem.design
     if 0 <= equation < design.random_size:
         term = bisect.bisect(design.offsets, equation) - 1
-        name, node = (
-            list(model.bases)[term],
-            (equation - design.offsets[term]) // design.parts[term].width,
-        )
+        name = list(model.bases)[term]
+        node = (equation - design.offsets[term]) // design.parts[term].width
         return f"level {model.layout.levels[name][node]!r} of {name!r}"
-    for basis, equations, coding in zip(
-        model.fixed, model.fixed_equations, model.layout.codings, strict=True
-    ):
-        for name in coding.names(
-            np.concatenate([basis.dense, basis.sparse])[equations == equation]
-        ):
+    traits = zip(model.fixed, model.fixed_equations, model.layout.codings, strict=True)
+    for basis, equations, coding in traits:
+        columns = np.concatenate([basis.dense, basis.sparse])
+        for name in coding.names(columns[equations == equation]):
             return f"the fixed effect {name!r}"
     return "one effect"
