@@ -35,9 +35,8 @@ def row(name):
     evaluate(make(name, 0.05), residual=workload.residual)
     fit = profile.runcall(evaluate, workload, residual=workload.residual)
     stats = pstats.Stats(profile)
-    spent = {
-        (file.rsplit("/")[-1], function): own[3] for (file, _, function), own in stats.stats.items()
-    }
+    by_time = sorted(stats.stats.items(), key=lambda item: item[1][3])  # of namesakes, the longest
+    spent = {(file.rsplit("/")[-1], function): own[3] for (file, _, function), own in by_time}
     seconds = {stage: sum(spent.get(key, 0) for key in keys) for stage, keys in STAGES.items()}
     seconds["The rest"] = stats.total_tt - sum(seconds.values())
     shares = " | ".join(f"{100 * own / stats.total_tt:.0f}" for own in seconds.values())
