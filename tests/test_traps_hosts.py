@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 import threadpoolctl
 from conftest import simulate
-from numba.core.caching import UserWideCacheLocator
+from numba.core import caching
 from numpy.testing import assert_allclose
 from test_traps import crossed
 
@@ -261,10 +261,11 @@ def test_a_fit_from_a_read_only_install_without_extras(data, tmp_path):
     data.to_csv(tmp_path / "d.csv", index=False)
     shutil.copytree(PACKAGE, site / "sparsemme", ignore=shutil.ignore_patterns("__pycache__"))
     assert {path.suffix for path in site.rglob("*.*")} <= {".py", ".typed"}
+    locator = getattr(caching, "UserWideCacheLocator", None) or caching._UserWideCacheLocator
     for source in site.rglob("__init__.py"):
         (source.parent / "__pycache__").touch()
         # The user's cache gets this checkout's kernels, which would take long to compile again.
-        cache = home / "numba" / UserWideCacheLocator.get_suitable_cache_subpath(str(source))
+        cache = home / "numba" / locator.get_suitable_cache_subpath(str(source))
         cache.mkdir(parents=True)
         for kernel in (PACKAGE.parent / source.parent.relative_to(site)).glob("__pycache__/*.nb?"):
             shutil.copy(kernel, cache)
