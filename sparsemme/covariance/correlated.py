@@ -124,8 +124,7 @@ class Toeplitz(Correlated):
 
     def reported(self, rho: Floats) -> dict[str, float]:
         lags = np.unique(self.lags(*np.indices((self.size, self.size))).astype(int))[1:]
-        by_lag = self._by_lag(rho)
-        return {f"rho{lag}": float(by_lag[lag]) for lag in lags}
+        return dict(zip([f"rho{lag}" for lag in lags], self._by_lag(rho)[lags], strict=True))
 
 
 class AnyCorrelation(Correlated):
