@@ -99,6 +99,14 @@ def _word_at(_: Any, pointer: Any) -> Any:
 word_at: Callable[[Any], Any] = intrinsic(_word_at)
 
 
+def _bit_count(_: Any, word: Any) -> Any:
+    """The number of ones in an integer."""
+    return word(word), lambda context, builder, signature, values: builder.ctpop(values[0])
+
+
+bit_count: Callable[[Any], int] = intrinsic(_bit_count)
+
+
 def _scaled(adding: bool) -> Callable[[Any, Any, Any, tuple[int, ...]], None]:
     """target = factor * source, or target += that, over len(lanes) doubles in one operation.
 

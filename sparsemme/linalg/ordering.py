@@ -7,23 +7,35 @@ import numpy as np
 from sparsemme.arrays import Flags, Ints
 from sparsemme.linalg.graph import Graph, Tree, eliminate, graph_of, group_by
 from sparsemme.linalg.jit import kernel
+from sparsemme.linalg.minimum_degree import minimum_degree
 
 PEEL_DEGREE = 20  # eliminating a node with more neighbours is left to nested dissection
 FLOPS_AN_EDGE = 4000  # dissecting costs about this much of one factorisation's work an edge
+BIT_ROWS = 20_000  # the most nodes whose links are held as a square of bits
 
 
 def best_tree(graph: Graph, stage: Ints, last: Flags) -> Tree:
-    """The cheaper of two orders, both ending with the nodes marked `last`.
+    """The cheapest of up to three orders, all ending with the nodes marked `last`.
 
     The first takes the stages in turn, each by degree: ideal for nested and for fully crossed
-    factors. The second, for pedigrees and partly crossed factors, peels and then dissects.
+    factors. Where that leaves a nearly dense end, the second orders the end by minimum degree.
+    The third, for pedigrees and sparsely linked factors, peels and then dissects.
     """
-    degree = np.diff(graph.start)
-    plain = eliminate(graph, np.lexsort((degree, stage, last)))
-    if plain.flops < 1e8 + FLOPS_AN_EDGE * len(graph.neighbours) / 2 or _fills(graph, plain, stage):
-        return plain
-    dissected = eliminate(graph, _peel_and_dissect(graph, last))
-    return min(plain, dissected, key=lambda tree: tree.flops)
+    order = np.lexsort((np.diff(graph.start), stage, last))
+    best, edges = eliminate(graph, order), len(graph.neighbours) / 2
+    if best.flops < 1e7 + 500 * edges or _fills(graph, best, stage):
+        return best
+    leading, free = int(((stage == stage.min()) & ~last).sum()), int((~last).sum())
+    if 0 < free - leading < min(BIT_ROWS, (30 * best.flops) ** (1 / 3)):
+        order[leading:free] = minimum_degree(graph, order[:leading], order[leading:free])
+        best = min(best, eliminate(graph, order), key=_flops)
+    if best.flops < 1e8 + FLOPS_AN_EDGE * edges:
+        return best
+    return min(best, eliminate(graph, _peel_and_dissect(graph, last)), key=_flops)
+
+
+def _flops(tree: Tree) -> float:
+    return tree.flops
 
 
 def with_dense_block(graph: Graph, tree: Tree, last: Ints) -> tuple[Graph, Tree]:
