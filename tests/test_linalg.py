@@ -4,7 +4,7 @@ import scipy.sparse
 from numpy.testing import assert_allclose
 
 from sparsemme.errors import NotPositiveDefiniteError, TooLargeError
-from sparsemme.linalg import factor, machine
+from sparsemme.linalg import factor, machine, minimum_degree
 from sparsemme.linalg.dense import inverses, triangle
 from sparsemme.linalg.graph import eliminate, graph_of
 from sparsemme.linalg.symbolic import analyse, forecast
@@ -20,6 +20,8 @@ def matrix(size, density, seed=0):
 def test_factor_solves_and_inverse_match_dense(size, density, sharing, monkeypatch):
     monkeypatch.setattr(factor, "WORTH_SHARING", sharing)
     monkeypatch.setattr(machine, "WORTH_A_THREAD", sharing / 100)
+    monkeypatch.setattr(factor, "CACHED", sharing / 100)
+    monkeypatch.setattr(factor, "STRIP", 37)
     sparse = matrix(size, density)
     cholesky, dense = factor.SparseCholesky(sparse), sparse.toarray()
     assert np.log(cholesky.factorise()).sum() == pytest.approx(np.linalg.slogdet(dense)[1])
@@ -46,6 +48,23 @@ def test_column_counts_match_naive_elimination(seed):
         assert tree.below[k] == widths[tree.order[later]].sum()
         assert tree.parent[k] == (later[0] if len(later) else -1)
         linked[np.ix_(later, later)] = True
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_minimum_degree_matches_naive_elimination(seed):
+    rng, gone, size = np.random.default_rng(seed), 100, 250
+    heads, tails = rng.integers(0, size, 350), rng.integers(gone, size, 350)
+    graph = graph_of(np.ones(size, int), heads, tails)
+    order = minimum_degree.minimum_degree(graph, np.arange(gone), np.arange(gone, size))
+    assert sorted(order) == list(range(gone, size))
+    linked = np.eye(size, dtype=bool)
+    linked[heads, tails] = linked[tails, heads] = True
+    for step, node in enumerate([*range(gone), *order]):
+        degree = linked.sum(axis=1)[linked.diagonal()]
+        if step >= gone and degree.min() <= minimum_degree.DENSE * len(degree):
+            assert linked[node].sum() == degree.min()
+        linked[np.ix_(linked[node], linked[node])] = True
+        linked[node] = linked[:, node] = False
 
 
 def test_an_indefinite_matrix_names_its_equation():

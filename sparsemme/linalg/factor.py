@@ -19,6 +19,8 @@ from sparsemme.linalg.symbolic import SCATTER_COST, analyse, read_quadratics
 
 WORTH_SHARING = 1e7  # cost, in dense flops, of a level of the tree that threads should share
 PANEL_OVERHEAD = 1500.0
+CACHED = 1500  # columns of a dense end that stay in the cache
+STRIP = 256  # columns
 
 
 class Stage(NamedTuple):
@@ -45,7 +47,7 @@ class Factor:
         self.diagonal = self.analysis.diagonal[self.column]
         w, r = panels.first[1:] - panels.first[:-1], panels.row_start[1:] - panels.row_start[:-1]
         self._tallest = int((w + r).max(initial=0))
-        self._inverse_room = (w + r) * (w + supernodal.TILE) * (r > 0) + w
+        self._multipliers = w * r
         self.cost = self.analysis.flops + PANEL_OVERHEAD * len(w)
         if self.cost < WORTH_SHARING:
             self._up = self._down = [Stage([np.arange(len(w), dtype=np.int32)], 0.0, False)]
@@ -102,14 +104,20 @@ class Factor:
         """Replace L by the entries of C^-1 on its pattern."""
         for batches, cost, dominated in reversed(self._down):
             if dominated:
-                wide(partial(self._invert, batches[0]), cost)
+                wide(partial(self._invert, False, batches[0]), cost)
             else:
-                in_parallel(self._invert, batches, cost)
+                in_parallel(partial(self._invert, cost > 0), batches, cost)
 
-    def _invert(self, todo: Ints) -> None:
-        work, info = np.empty(self._inverse_room[todo].max(initial=0)), np.zeros(1, np.int32)
+    def _invert(self, independent: bool, todo: Ints) -> None:
+        """Where the panels read a dense end too large for the cache, they share its strips."""
         panels, links = self.analysis.panels, self.analysis.links
-        supernodal.invert_panels(panels, links, self.values, todo[::-1].copy(), work, info)
+        room, end, size = self._multipliers[todo], *panels.first[-2:]
+        cuts, multipliers = np.array([0, size]), room.max()
+        if independent and size - end > CACHED and room.sum() * STRIP > len(todo) * (size - end):
+            cuts, multipliers = np.r_[0, end + STRIP : size : STRIP, size], room.sum()
+        work = np.empty(multipliers), np.empty(self._tallest * supernodal.TILE)
+        info = np.zeros(1, np.int32)
+        supernodal.invert_panels(panels, links, self.values, todo[::-1].copy(), cuts, work, info)
 
     def half_solve(self, sides: Floats) -> Floats:
         """Rows L^-1 b, in the factor's order: their inner products are b' C^-1 b."""

@@ -125,30 +125,37 @@ def factor_panels(
 
 @helper
 def _times_inverse(
-    panels: Panels, links: Links, values: Floats, s: int, y: Any, block: Any, dense: bool
+    panels: Panels, links: Links, values: Floats, s: int, y: Any, block: Any, cuts: Any
 ) -> None:
-    """S21 -= S22 Y, reading the lower triangle of S22 from the ancestors' panels."""
+    """S21 -= S22 Y, for the columns cuts[0]..cuts[1] of S22's lower triangle in the ancestors."""
     panel, w, h = _panel(panels, values, s)
     r = h - w
     for e in range(links.leaving[s], links.leaving[s + 1]):
-        target, _columns, height = _panel(panels, values, links.target[e])
-        skip = links.skip[e]
+        target, columns, height = _panel(panels, values, links.target[e])
+        skip, first = links.skip[e], panels.first[links.target[e]]
         rows, m = at(links.relative, links.offset[e]), h - skip
         n = links.skip[e + 1] - skip if e + 1 < links.leaving[s + 1] else m
-        if not dense:
+        begin = _count_below(rows, n, cuts[0] - first) if cuts[0] > first else 0
+        end = _count_below(rows, n, cuts[1] - first) if cuts[1] < first + columns else n
+        if w <= 2 or r * r * w <= 4 * SMALL:
             for c in range(w):
                 out, mine = at(panel, c * h + skip), at(y, c * r + skip - w)
-                for j in range(n):
-                    column, x = at(target, rows[j] * height), mine[j]
-                    total = column[rows[j]] * x
-                    for i in range(j + 1, m):
-                        entry = column[rows[i]]
-                        out[i] -= entry * x
-                        total += entry * mine[i]
-                    out[j] -= total
+                for j in range(begin, end, 2):
+                    paired = j + 1 < end  # or else the column stands in for a second, at no weight
+                    k = j + paired
+                    one, two = at(target, rows[j] * height), at(target, rows[k] * height)
+                    x, z, both = mine[j], mine[k] * paired, one[rows[k]]
+                    left, right = one[rows[j]] * x + both * z, both * x + two[rows[k]] * z
+                    for i in range(k + 1, m):
+                        a, b, weight = one[rows[i]], two[rows[i]], mine[i]
+                        out[i] -= a * x + b * z
+                        left += a * weight
+                        right += b * weight
+                    out[j] -= left
+                    out[k] -= right * paired
             continue
-        for low in range(0, n, TILE):
-            count, tall = TILE if low + TILE < n else n - low, m - low
+        for low in range(begin, end, TILE):
+            count, tall = TILE if low + TILE < end else end - low, m - low
             for j in range(count):  # half the diagonal, since the tile is applied on both sides
                 column, copy = at(target, rows[low + j] * height), at(block, j * tall)
                 for i in range(j):
@@ -162,11 +169,42 @@ def _times_inverse(
 
 
 @helper
-def _invert_small(panel: Any, w: int, h: int, y: Any) -> None:
-    """Takahashi's recurrence down each column, given S21 and the panel's triangle L11."""
+def _is_small(w: int, h: int) -> bool:
+    return w * w * h <= 4 * SMALL or w == 1
+
+
+@helper
+def _take_multipliers(panel: Any, w: int, h: int, y: Any) -> None:
+    """Y = L21 L11^-1, leaving zeros in place of L21."""
     r = h - w
+    for j in range(w):
+        for i in range(r):
+            y[j * r + i] = panel[j * h + w + i]
+            panel[j * h + w + i] = 0.0
+    if _is_small(w, h):
+        for j in range(w - 1, -1, -1):
+            mine, scale = at(y, j * r), 1.0 / panel[j * h + j]
+            for c in range(j + 1, w):
+                later, x = at(y, c * r), panel[j * h + c]
+                for i in range(r):
+                    mine[i] -= x * later[i]
+            for i in range(r):
+                mine[i] *= scale
+    elif r:
+        trsm((RIGHT, LOWER, PLAIN, PLAIN, r, w, 1.0, panel, h, y, r))
+
+
+@helper
+def _invert_triangle(panel: Any, w: int, h: int, y: Any, copy: Any, info: Any) -> None:
+    """S11 from S21 and L11. In a small panel, by Takahashi's recurrence down each column."""
+    r = h - w
+    if not _is_small(w, h):
+        potri((LOWER, w, panel, h, info))
+        if r:
+            gemm((TRANSPOSED, PLAIN, w, w, r, -1.0, y, r, at(panel, w), h, 1.0, panel, h))
+        return
     for j in range(w - 1, -1, -1):
-        column, copy = at(panel, j * h), at(y, w * r)
+        column = at(panel, j * h)
         scale = 1.0 / column[j]
         for i in range(j + 1, w):
             copy[i] = column[i] * scale
@@ -189,37 +227,31 @@ def _invert_small(panel: Any, w: int, h: int, y: Any) -> None:
 
 @kernel
 def invert_panels(
-    panels: Panels, links: Links, values: Floats, todo: Ints, work: Floats, info: Ints
+    panels: Panels,
+    links: Links,
+    values: Floats,
+    todo: Ints,
+    cuts: Ints,
+    work: tuple[Floats, Floats],
+    info: Ints,
 ) -> None:
     """Overwrite L with the entries of S = (L L')^-1 on its pattern, ancestors first.
 
-    With Y = L21 L11^-1: S21 = -S22 Y and S11 = (L11 L11')^-1 - Y' S21.
+    With Y = L21 L11^-1: S21 = -S22 Y and S11 = (L11 L11')^-1 - Y' S21. Given inner `cuts`, the
+    panels are independent, and all read one strip of S22 before any reads the next.
     """
-    for s in todo:
-        panel, w, h = _panel(panels, values, s)
-        r, y, small = h - w, at(work, 0), w * w * h <= 4 * SMALL or w == 1
-        for j in range(w):
-            for i in range(r):
-                y[j * r + i] = panel[j * h + w + i]
-                panel[j * h + w + i] = 0.0
-        if small:
-            for j in range(w - 1, -1, -1):
-                mine, scale = at(y, j * r), 1.0 / panel[j * h + j]
-                for c in range(j + 1, w):
-                    later, x = at(y, c * r), panel[j * h + c]
-                    for i in range(r):
-                        mine[i] -= x * later[i]
-                for i in range(r):
-                    mine[i] *= scale
-        elif r:
-            trsm((RIGHT, LOWER, PLAIN, PLAIN, r, w, 1.0, panel, h, y, r))
-        _times_inverse(panels, links, values, s, y, at(y, w * h), w > 2 and r * r * w > 4 * SMALL)
-        if small:
-            _invert_small(panel, w, h, y)
-        else:
-            potri((LOWER, w, panel, h, at(info, 0)))
-            if r:
-                gemm((TRANSPOSED, PLAIN, w, w, r, -1.0, y, r, at(panel, w), h, 1.0, panel, h))
+    together, strips, block = len(todo) if len(cuts) > 2 else 1, len(cuts) - 1, at(work[1], 0)
+    for low in range(0, len(todo), together):
+        for strip in range(strips):
+            y = at(work[0], 0)
+            for place in range(low, low + together):
+                panel, w, h = _panel(panels, values, todo[place])
+                if strip == 0:
+                    _take_multipliers(panel, w, h, y)
+                _times_inverse(panels, links, values, todo[place], y, block, at(cuts, strip))
+                if strip == strips - 1:
+                    _invert_triangle(panel, w, h, y, block, at(info, 0))
+                y = at(y, w * (h - w))
 
 
 @kernel
