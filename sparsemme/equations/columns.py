@@ -45,7 +45,9 @@ class Columns(NamedTuple):
         """The same slots listed by node, each naming its row."""
         start, slots = group_by(self.node, self.nodes)
         values = self.values if self.nodes == 1 else self.values.take(slots, axis=0)
-        return Columns(start, self.row_of_slot().take(slots), values, self.rows)
+        one_each = len(slots) == self.rows and (self.start[1:] > self.start[:-1]).all()
+        rows = slots if one_each else self.row_of_slot().take(slots)
+        return Columns(start, rows, values, self.rows)
 
     def to_sparse(self) -> Sparse:
         blocks = (self.values[:, None, :], self.node, self.start)

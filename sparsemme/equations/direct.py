@@ -12,12 +12,16 @@ from sparsemme.equations import columns as products
 from sparsemme.equations.columns import Columns, Pattern
 from sparsemme.equations.system import Design, System
 from sparsemme.lazy import lazy
+from sparsemme.linalg.dense import log_product
 from sparsemme.linalg.factor import Factor
 from sparsemme.linalg.graph import Graph, Tree, graph_of
-from sparsemme.linalg.machine import in_parallel
+from sparsemme.linalg.machine import in_parallel, spans
 from sparsemme.linalg.ordering import with_dense_block
 
 PINNED = 1e60  # a diagonal that holds an effect at zero, and so takes it out of the inverse
+PIECE = 60_000  # entries
+
+Piece = tuple[int, int, Floats, Ints]  # some of a pair: its parts, blocks and index
 
 
 @dataclass
@@ -30,6 +34,11 @@ class Pair:
     heads: Ints
     blocks: Floats
     index: Ints  # where each entry of `blocks` is stored in the factor
+
+    def pieces(self) -> list[Piece]:
+        """Runs of blocks that stay in the cache, and that threads can share evenly."""
+        cuts = spans(len(self.heads), 1 + self.index.size // PIECE)
+        return [(self.a, self.b, self.blocks[:, i:j], self.index[:, i:j]) for i, j in cuts]
 
 
 class Sketch:
@@ -91,10 +100,13 @@ class Direct(System):
         self.factor = sketch.kind(*sketch.ordered)
         self.name, self.cost = self.factor.name, self.factor.cost
         self.pairs, self._spreads, self._first = sketch.pairs, sketch.spreads, sketch.first
-        self._size = 0
-        for pair in self.pairs:
+
+        def locate(pair: Pair) -> None:
             pair.index = self._locate(pair.a, pair.heads, pair.b, pair.pattern.tails)
-            self._size += pair.index.size
+
+        in_parallel(locate, self.pairs, design.rows)
+        self._pieces: list[Piece] = []
+        self._size = sum(pair.index.size for pair in self.pairs)
         self._add_priors = [
             prior.placed(self.factor, int(first), part.width)
             for prior, first, part in zip(design.priors, sketch.first, design.parts, strict=False)
@@ -126,8 +138,10 @@ class Direct(System):
                 Columns(*spread, products.cross(precision, part, spread)[0], part.nodes)
                 for spread, part in zip(self._spreads, design.parts, strict=True)
             ]
+        self._pieces = []  # lets the old blocks go
         for pair in self.pairs:
             pair.blocks = products.cross(design.by_node[pair.a], self._right[pair.b], pair.pattern)
+        self._pieces = [piece for pair in self.pairs for piece in pair.pieces()]
         self._formed = True
         if precision is None:  # M is final, and the copies by node are as large as the data
             vars(design).pop("by_node", None)
@@ -141,12 +155,13 @@ class Direct(System):
         self.roots, self.holds, values = roots, "nothing", self.factor.values
         transposed = [root.T for root in roots]
 
-        def place(pair: Pair) -> None:
-            scaled = _on_right(_on_left(transposed, pair.a, pair.blocks), roots, pair.b)
-            values[pair.index] = scaled
+        def place(piece: Piece) -> None:
+            a, b, blocks, index = piece
+            values[index] = _on_right(_on_left(transposed, a, blocks), roots, b)
 
         self.factor.clear()
-        in_parallel(place, self.formed_pairs(), self._size)
+        self.formed_pairs()
+        in_parallel(place, self._pieces, self._size)
         for add_prior in self._add_priors:
             add_prior(values)
         if pin_fixed:
@@ -194,7 +209,7 @@ class Direct(System):
         if not restricted and not self._fixed_last:
             self.update(self.roots, pin_fixed=True)
         pivots = self.factor.diagonal if restricted else self._random_pivots
-        return 2.0 * float(np.log(self.factor.values[pivots]).sum())
+        return 2.0 * log_product(self.factor.values.take(pivots))
 
     def invert(self, restricted: bool = True) -> None:
         """Replace the factor by the selected inverse of C, or of its random block."""
@@ -219,25 +234,25 @@ class Direct(System):
         roots, terms = self.roots, len(self.roots)
         transposed = [root.T for root in roots]
 
-        def share(pair: Pair) -> tuple[Floats, list[tuple[int, Floats]]]:
-            inverse, found = self.factor.values.take(pair.index), []
+        def share(piece: Piece) -> list[tuple[int, Floats]]:
+            a, b, blocks, index = piece
+            inverse, found = self.factor.values.take(index), []
             ka, _, kb = inverse.shape
-            if pair.a < terms:
-                mine = _on_right(pair.blocks, roots, pair.b).reshape(ka, -1)
-                found.append((pair.a, mine @ inverse.reshape(ka, -1).T))
-            if pair.b < terms and pair.b != pair.a:
-                mine = _on_left(transposed, pair.a, pair.blocks).reshape(-1, kb)
-                found.append((pair.b, mine.T @ inverse.reshape(-1, kb)))
-            return inverse, found
+            if a < terms:
+                mine = _on_right(blocks, roots, b).reshape(ka, -1)
+                found.append((a, mine @ inverse.reshape(ka, -1).T))
+            if b < terms and b != a:
+                mine = _on_left(transposed, a, blocks).reshape(-1, kb)
+                found.append((b, mine.T @ inverse.reshape(-1, kb)))
+            return found
 
-        shares = in_parallel(share, self.pairs, self._size)
         totals = [np.zeros(root.shape) for root in roots]
-        for _, found in shares:
+        for found in in_parallel(share, self._pieces, self._size):
             for term, matrix in found:
                 totals[term] += matrix
-        return totals, self._row_traces([inverse for inverse, _ in shares]) if with_rows else None
+        return totals, self._row_traces() if with_rows else None
 
-    def _row_traces(self, inverses: list[Floats]) -> Floats:
+    def _row_traces(self) -> Floats:
         """w_i' T C^-1 T' w_j on the pattern of R^-1, up to antisymmetry: M run backwards."""
         design, precision, roots = self.design, self.precision, self.roots
         assert precision is not None
@@ -246,8 +261,9 @@ class Direct(System):
         def through(b: int) -> Floats:
             right = self._right[b]
             pulled, result = np.zeros(right.values.shape), np.zeros(precision.values.shape)
-            for pair, inverse in zip(self.pairs, inverses, strict=True):
+            for pair in self.pairs:
                 if pair.b == b:
+                    inverse = self.factor.values.take(pair.index)
                     blocks = _on_right(_on_left(roots, pair.a, inverse), transposed, b)
                     blocks = blocks * (1.0 if pair.a == b else 2.0)
                     left = design.by_node[pair.a]
@@ -272,5 +288,5 @@ def _on_right(blocks: Floats, matrices: list[Floats], part: int) -> Floats:
     if part >= len(matrices):
         return blocks
     multiply = np.multiply if blocks.shape[2] == 1 else np.matmul
-    product: Floats = multiply(blocks.reshape(-1, blocks.shape[2]), matrices[part])
-    return product.reshape(blocks.shape)
+    product: Floats = multiply(blocks, matrices[part])
+    return product

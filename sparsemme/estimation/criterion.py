@@ -115,13 +115,17 @@ class Criterion:
     def effects(self, side: Floats, scale: float) -> Floats:
         return self.system.solve(side)
 
+    def side(self) -> tuple[Floats, float]:
+        """W'R^-1 y, in a row, and y'R^-1 y."""
+        if self._side is None:
+            weighted = self.system.weighted(self.problem.y[None])
+            self._side = self.design.transposed_times(weighted), float(weighted[0] @ self.problem.y)
+        return self._side
+
     def solve(self, phi: Floats) -> Solution:
         design, system, y = self.design, self.system, self.problem.y
         scale, residual = self.prepare(phi)
-        if self._side is None:
-            weighted = system.weighted(y[None])
-            self._side = design.transposed_times(weighted), float(weighted[0] @ y)
-        side, total = self._side
+        side, total = self.side()
         roots = system.roots
         v = self.effects(design.rotate(side, roots), scale)
         x = design.rotate(v, [root.T for root in roots])

@@ -7,8 +7,7 @@ import numpy as np
 from sparsemme.arrays import Floats
 from sparsemme.covariance.residual import Units
 from sparsemme.covariance.structures import Unstructured
-from sparsemme.equations.direct import Direct
-from sparsemme.estimation.problem import Problem
+from sparsemme.estimation.criterion import Criterion
 from sparsemme.linalg.dense import eigh
 
 LEAST = 0.02  # the least share of the default start that a direction is given
@@ -16,13 +15,14 @@ WORTHWHILE = 100  # rows
 WIDEST = 400  # entries in a block of M, past which the moments cost more than they save
 
 
-def moment_start(problem: Problem, system: Direct) -> Floats | None:
+def moment_start(criterion: Criterion) -> Floats | None:
     """None where a structure is not linear, levels are related, or the data are very few."""
+    problem = criterion.problem
     phi, design, units = problem.start(), problem.design, problem.units
     if design.rows < WORTHWHILE or not all(s.linear and s.parameters for s in problem.structures):
         return None
     if units is None and design.priors and all(prior.identity for prior in design.priors):
-        found = _regression(problem, system, phi)
+        found = _regression(criterion, phi)
     elif units is not None and isinstance(residual := problem.structures[-1], Unstructured):
         found, last = phi.copy(), problem.slices[-1]
         found[last] = residual.nearest(_mean_products(problem.y, units, residual.size))
@@ -47,21 +47,21 @@ def _mean_products(y: Floats, units: Units, size: int) -> Floats:
     return np.asarray(sums / (np.bincount(cell, minlength=size * size) + 1)).reshape(size, size)
 
 
-def _regression(problem: Problem, system: Direct, default: Floats) -> Floats:
+def _regression(criterion: Criterion, default: Floats) -> Floats:
     """Least squares of y y' on the derivatives of V (Haseman and Elston), which needs only M."""
-    design, slices, y = problem.design, problem.slices, problem.y
+    problem, design, slices = criterion.problem, criterion.design, criterion.problem.slices
     slopes = [
         s.derivatives(np.zeros(s.parameters)).reshape(s.parameters, -1)
         for s in problem.structures[:-1]
     ]
     normal, side = np.zeros((len(default), len(default))), np.zeros(len(default))
-    normal[-1, -1], side[-1] = design.rows, y @ y
-    totals = design.transposed_times(y[None])[0]
+    totals, squares = criterion.side()
+    normal[-1, -1], side[-1] = design.rows, squares
     for term, own in enumerate(slopes):
-        sums, values, mine = design.block(totals, term), design.parts[term].values, slices[term]
+        sums, values, mine = design.block(totals[0], term), design.parts[term].values, slices[term]
         side[mine] = own @ (sums.T @ sums).ravel()
         normal[-1, mine] = normal[mine, -1] = own @ (values.T @ values).ravel()
-    for pair in system.formed_pairs():
+    for pair in criterion.direct.formed_pairs():
         ka, count, kb = pair.blocks.shape
         if max(pair.a, pair.b) < len(slopes):
             if ka * kb > WIDEST:

@@ -46,7 +46,7 @@ def replicates(posterior: Posterior, seed: int, low: int, high: int, alone: bool
         for index in range(low, high):
             problem = replace(base.problem, y=draw(posterior, seed, index))
             search = Search(Criterion(problem, base.system), TOLERANCE, 100)
-            own = None if problem.units else moment_start(problem, base.direct)
+            own = None if problem.units else moment_start(search.criterion)
             try:
                 point, converged = search.climb(start if own is None else own)
             except (NoResidualError, NotPositiveDefiniteError):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 from scipy.linalg import lapack
 
@@ -61,6 +63,18 @@ def inner(left: Floats, right: Floats) -> Floats:
         return wide(lambda: left.T @ right, flops)
     pieces = [slice(*span) for span in spans(len(left), 8)]
     return np.asarray(sum(in_parallel(lambda rows: left[rows].T @ right[rows], pieces, flops)))
+
+
+@kernel
+def log_product(values: Floats) -> float:
+    """The sum of the logarithms, by way of one product whose exponent is kept apart."""
+    exponent, product = 0, 1.0
+    for i in range(len(values)):
+        product *= values[i]
+        if not 1e-100 < product < 1e100:
+            product, shift = math.frexp(product)
+            exponent += shift
+    return exponent * math.log(2.0) + math.log(product)
 
 
 def inverses(stack: Floats) -> Floats:

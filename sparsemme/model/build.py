@@ -15,6 +15,7 @@ from sparsemme.equations.columns import Columns, columns_of
 from sparsemme.equations.system import Design
 from sparsemme.errors import InputError, unknown
 from sparsemme.estimation.problem import Problem
+from sparsemme.linalg.dense import log_product
 from sparsemme.linalg.machine import in_parallel
 from sparsemme.model.data import Table
 from sparsemme.model.fixed import FixedBasis, FixedDesign, fixed_design
@@ -37,7 +38,8 @@ def build(specification: Specification, table: Table, responses: Floats | None =
     if responses is not None:
         for formula, values in zip(formulas, responses.T, strict=False):
             evaluator.assign(formula.response, values)
-    table.prepare_factors(specification.id_columns())
+    named = (node.value for f in formulas for node in f.variables() if node.kind == "name")
+    table.prepare(specification.id_columns(), named)
     weights = read_weights(specification.weights, evaluator)
     stack, dropped = stack_rows(specification, layout, evaluator, weights)
     if strays := specification.variances.keys() - {*layout.terms, RESIDUAL}:
@@ -75,7 +77,7 @@ def build(specification: Specification, table: Table, responses: Floats | None =
         [*(term.structure for term in terms), residual.structure],
         residual.units,
         specification.restricted,
-        row_constant=-2.0 * float(np.log(row_scale).sum()),
+        row_constant=-2.0 * log_product(row_scale),
         fixed_constant=-2.0 * sum(map(_log_determinant, bases, units)),
     )
     notes = table.notes + [note for own in related.values() for note in own.notes]

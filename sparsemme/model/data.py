@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -104,9 +104,12 @@ class Table:
             )
         return values
 
-    def prepare_factors(self, names: Iterable[str]) -> None:
-        """Hash several large id columns side by side."""
-        in_parallel(self.factor, dict.fromkeys(names), self.size)
+    def prepare(self, ids: Collection[str], others: Iterable[str]) -> None:
+        """Hash several large text columns side by side."""
+        names = dict.fromkeys([*ids, *(name for name in others if name in self.columns)])
+        in_parallel(
+            lambda name: (self.factor if name in ids else self.value)(name), names, self.size
+        )
 
     def value(self, name: str) -> Floats | Categories:
         """Text, categorical and boolean columns are factors; dates are days since 1970."""

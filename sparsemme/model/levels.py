@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -81,7 +81,7 @@ def _common_levels(
         factors = [Categories(factor.codes_in(levels), levels, False, False) for factor in factors]
     first = factors[0]
     codes = first.codes if len(factors) == 1 else np.concatenate([own.codes for own in factors])
-    joined = Categories(codes, first.levels, first.in_order or not in_order, first.declared).used()
+    joined = replace(first, codes=codes, in_order=first.in_order or not in_order).used()
     ends = np.cumsum([0, *(len(factor.codes) for factor in factors)])
     return joined.levels, [joined.codes[ends[i] : ends[i + 1]] for i in range(len(factors))]
 

@@ -79,28 +79,30 @@ class Categories:
 
     `in_order` is False while text levels are still in the order of their first appearance.
     `declared` says that the order is the user's, or that of numbers, and not of the alphabet.
+    `full` says that every level is known to occur.
     """
 
     codes: Ints
     levels: pd.Index
     in_order: bool = True
     declared: bool = True
+    full: bool = False
 
     def take(self, rows: Ints | slice) -> Categories:
-        return self if isinstance(rows, slice) else replace(self, codes=self.codes[rows])
+        if isinstance(rows, slice):
+            return self
+        return replace(self, codes=self.codes[rows], full=False)
 
     def recode(self, new_codes: Ints) -> Ints:
         """Each row's entry of a table by level, and -1 where the row is missing."""
         return np.asarray(np.concatenate([new_codes, [-1]], dtype=np.int32).take(self.codes))
 
-    def present(self) -> Flags:
-        seen = np.zeros(len(self.levels) + 1, bool)
-        seen[self.codes] = True
-        return seen[:-1]
-
     def used(self) -> Categories:
         """Only the levels that occur, in their proper order."""
-        kept = self.present().nonzero()[0]
+        seen = np.full(len(self.levels) + 1, self.full)
+        if not self.full:
+            seen[self.codes] = True
+        kept = seen[:-1].nonzero()[0]
         if self.in_order and len(kept) == len(self.levels):
             return self
         levels = self.levels if len(kept) == len(self.levels) else self.levels.take(kept)
@@ -109,7 +111,7 @@ class Categories:
             kept, levels = kept[order], levels.take(order)
         new_codes = np.full(len(self.levels), -1, np.int32)
         new_codes[kept] = np.arange(len(kept))
-        return Categories(self.recode(new_codes), levels, True, self.declared)
+        return Categories(self.recode(new_codes), levels, True, self.declared, True)
 
     def codes_in(self, levels: pd.Index) -> Ints:
         """Each row's position among other levels, or -1."""
@@ -119,7 +121,8 @@ class Categories:
 def categories(column: Any) -> Categories:
     """Any column as a factor. Numbers are in numerical order, and a categorical keeps its own."""
     values = column.values if isinstance(column, pd.Series | pd.Index) else column
-    if isinstance(values, pd.Categorical):
+    listed = isinstance(values, pd.Categorical)
+    if listed:
         codes, distinct, declared = values.codes, values.categories, True
     else:
         declared = values.dtype.kind in "biufMm"
@@ -129,7 +132,7 @@ def categories(column: Any) -> Categories:
     if distinct.inferred_type not in ("string", "integer"):  # 7 and "7" may both have been there
         merged, levels = levels.factorize()
         codes = np.append(merged, -1)[codes]
-    return Categories(codes.astype(np.int32, copy=False), levels, declared, declared)
+    return Categories(codes.astype(np.int32, copy=False), levels, declared, declared, not listed)
 
 
 def in_numerical_order(factor: Categories) -> Categories:

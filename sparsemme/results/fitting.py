@@ -44,10 +44,10 @@ Fitted = tuple[Layout, Estimates, Posterior]
 
 
 def estimate(model: Model, system: System, control: Control, start: Floats | None = None) -> Fitted:
-    if start is None:
-        guess = moment_start(model.problem, system) if isinstance(system, Direct) else None
-        start = model.start(control.start, guess)
     criterion = _criterion(model, system, control)
+    if start is None:
+        guess = moment_start(criterion) if isinstance(system, Direct) else None
+        start = model.start(control.start, guess)
     if model.specification.method == "anova":
         return _by_moments(model, criterion, control)
     if (most := control.max_iterations) is None:
