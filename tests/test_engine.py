@@ -1,5 +1,6 @@
 """The criterion and its derivatives against their dense definitions."""
 
+import campaign
 import numpy as np
 import oracle
 import pandas as pd
@@ -192,3 +193,13 @@ def test_prediction_errors_in_batches_match_the_dense_ones(monkeypatch):
     c = w[:600].T @ w[:600] + block_diag(np.zeros((2, 2)), of_g, np.eye(40) / 0.7)
     wanted = np.einsum("ij,ji->i", w, np.linalg.solve(c, w.T))
     assert_allclose(fit.predict(new, se=True).se ** 2, wanted, rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("index", "best"),
+    [(928, -309.3250313), (1070, -63.3163602), (1342, -56.0483377), (1680, -52.2573464)],
+)
+def test_a_few_dozen_rows_reach_the_better_of_two_maxima(index, best):
+    """One climb ends at least 0.03 lower. `best` is from lme4 or from the dense optimiser."""
+    _, data, options = campaign.case((8, index))
+    assert mme.fit(data=data, **options).loglik > best - 1e-6

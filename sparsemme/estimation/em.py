@@ -10,7 +10,7 @@ from sparsemme.arrays import Floats
 from sparsemme.covariance.base import Cone
 from sparsemme.errors import InputError
 from sparsemme.estimation.criterion import Point
-from sparsemme.estimation.optimise import Search, face_at
+from sparsemme.estimation.optimise import Search
 from sparsemme.estimation.problem import Problem
 from sparsemme.estimation.step import Model
 
@@ -30,7 +30,7 @@ def maximise(search: Search, start: Floats) -> tuple[Point, bool]:
         if iteration >= PATIENCE:
             vanishing = space.open & (step.phi < 0.03 * phi)
             aim = replace(point, estimate=np.where(vanishing, 0.0, step.phi))
-            if face_at(space, aim).basis.shape[1] < space.size:
+            if space.face(aim).basis.shape[1] < space.size:
                 break
         if step.gain < search.tolerance:
             break

@@ -1,9 +1,9 @@
-"""Average-information trust-region steps, and the search for other maxima."""
+"""Average-information trust-region steps, from one start and from its rivals."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -13,18 +13,15 @@ from scipy.linalg import lapack
 from sparsemme.arrays import Floats
 from sparsemme.errors import NotPositiveDefiniteError
 from sparsemme.estimation.criterion import Criterion, Point
-from sparsemme.estimation.space import Face, Space
+from sparsemme.estimation.rivals import rivals
+from sparsemme.estimation.space import Space
 from sparsemme.estimation.step import Model, Step
-from sparsemme.linalg.dense import eigh
 
 SLOW = 6  # iterations
 NEAR = 1.0  # a predicted gain below this is within a standard error of the maximum
-RIVAL = 8.0  # a start this close to the best value may lead to a better maximum
 CHEAP = 2e7  # the cost of a factorisation, in flops, below which rivals are tried
-SINGULAR = 1e-8  # a variance ratio that counts as zero; lme4's tolerance, squared
 DEGENERATE = 1e8  # an entry of R^-1, in the engine's units
 AGREED = 1e-4  # a gain that rounding can explain there
-TINY = 100  # rows, below which even an inner maximum often has rivals
 VANISHED = 1e-12  # a residual variance below this share of y's is beyond double precision
 
 
@@ -143,7 +140,7 @@ class Search:
         point, converged = self.climb(start)
         if self.criterion.system.cost > CHEAP or not (converged or is_degenerate(point)):
             return point, converged
-        for rival in self._rivals(point) if converged else [self._far_start()]:
+        for rival in rivals(self.criterion, self.space, point, converged):
             history, self.history = self.history, []
             try:
                 other, certified = self.climb(rival)
@@ -154,43 +151,6 @@ class Search:
                 point, converged, history = other, True, history + self.history
             self.history = history
         return point, converged
-
-    def _rivals(self, point: Point) -> Iterator[Floats]:
-        """Each term at zero; and, from a boundary or on very few rows, starts on the far side."""
-        problem = self.criterion.problem
-        terms = len(problem.structures) - 1
-        for structure, mine in zip(problem.structures[:terms], problem.slices, strict=False):
-            if structure.parameters and structure.matrix(point.phi[mine]).any():
-                phi = point.phi.copy()
-                phi[mine] = structure.start(0.0, 0.3)
-                solution = self.criterion.solve(phi)
-                if self.criterion.value(solution, profiled=True) < point.value + RIVAL:
-                    yield phi
-        rows = self.criterion.design.rows
-        several_modes = rows < 2000 or self.space.interval.any()
-        on_boundary = face_at(self.space, point).basis.shape[1] < self.space.size
-        if self.space.size > 1 and (rows < TINY or (terms and several_modes and on_boundary)):
-            yield self._far_start()
-        if rows < TINY and self.space.blocks:
-            yield problem.start([*[0.01] * terms, 1.0])
-            yield from self._turned(point.phi)
-
-    def _far_start(self) -> Floats:
-        """Negative correlations, with nearly all the variance in the terms."""
-        problem = self.criterion.problem
-        terms = len(problem.structures) - 1
-        return problem.start([*[1.0 / terms] * terms, 0.02] if terms else None, -0.3)
-
-    def _turned(self, phi: Floats) -> Iterator[Floats]:
-        """A term's singular matrix, with its variance moved into each direction that it lacks."""
-        for span, packed in self.space.blocks:
-            values, vectors = eigh(packed.unpack(phi[span]))
-            if self.space.open[span.start] or values[-1] <= SINGULAR:
-                continue
-            for lacking in vectors.T[values < SINGULAR * values[-1]]:
-                turned = phi.copy()
-                turned[span] = packed.pack(values[-1] * np.outer(lacking, lacking))
-                yield turned
 
 
 def is_degenerate(point: Point, margin: float = 1.0) -> bool:
@@ -207,12 +167,6 @@ def _at_limit(point: Point, model: Model) -> Point:
         return point
     value = point.value + float(point.gradient @ move)
     return replace(point, estimate=point.phi + move, value=value)
-
-
-def face_at(space: Space, point: Point) -> Face:
-    """The boundary face of a maximum, judged by ratios to the residual variance."""
-    zero = np.where(space.open, 1e-5 * space.interval, SINGULAR * point.solution.scale)
-    return space.face(point.estimate, point.gradient, zero)
 
 
 def _secant(old: Point, new: Point, correction: Floats | None, basis: Floats) -> Floats:

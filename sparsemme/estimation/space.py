@@ -9,7 +9,10 @@ import numpy as np
 
 from sparsemme.arrays import Floats
 from sparsemme.covariance.base import Cone, Packing, Structure, count, packing
+from sparsemme.estimation.criterion import Point
 from sparsemme.linalg.dense import eigh
+
+SINGULAR = 1e-8  # a variance ratio that counts as zero; lme4's tolerance, squared
 
 
 class Block(NamedTuple):
@@ -65,8 +68,10 @@ class Space:
             jacobian[span, span] = (turn * ((kept[i] + kept[j]) / (size[i] + size[j]))) @ turn.T
         return x, jacobian
 
-    def face(self, phi: Floats, gradient: Floats, zero: Floats) -> Face:
-        """The face of the boundary that phi lies on; within `zero` of a bound counts as on it."""
+    def face(self, point: Point) -> Face:
+        """The face of the boundary that a maximum lies on, by ratios to the residual variance."""
+        phi, gradient = point.estimate, point.gradient
+        zero = np.where(self.open, 1e-5 * self.interval, SINGULAR * point.solution.scale)
         free = (phi - self.lower > zero) & (self.upper - phi > zero)
         basis, curvature = np.eye(self.size), np.zeros((self.size, self.size))
         for span, packed in self.blocks:

@@ -15,7 +15,7 @@ from sparsemme.arrays import Floats
 from sparsemme.equations.iterative import LANES, Iterative
 from sparsemme.errors import InputError
 from sparsemme.estimation.criterion import Criterion, Point, Solution
-from sparsemme.estimation.optimise import Search, face_at
+from sparsemme.estimation.optimise import Search
 from sparsemme.estimation.problem import Problem
 from sparsemme.estimation.step import Model
 from sparsemme.linalg.dense import pseudo_inverse
@@ -157,7 +157,7 @@ def maximise(search: Search, start: Floats) -> tuple[Point, bool, Floats]:
             return point, criterion.system.converged, np.empty((0, 0))
         step = Model(space, point, None, criterion.design.rows).step()
         search.record(point, step.gain)
-        basis = face_at(space, replace(point, estimate=step.phi)).basis
+        basis = space.face(replace(point, estimate=step.phi)).basis
         inverse = basis @ pseudo_inverse(basis.T @ point.information @ basis)[0] @ basis.T
         count = criterion.probes
         errors = (criterion.samples - point.trace) @ inverse / (count * (count - 1)) ** 0.5

@@ -21,7 +21,6 @@ from sparsemme.equations.system import System
 from sparsemme.errors import InputError
 from sparsemme.estimation.criterion import Criterion, Point
 from sparsemme.estimation.hessian import hessian
-from sparsemme.estimation.optimise import face_at
 from sparsemme.estimation.solvers import system_for
 from sparsemme.estimation.space import Face, Space
 from sparsemme.inference import approximate
@@ -246,7 +245,7 @@ class Posterior:
 
     @lazy
     def face(self) -> Face:
-        return face_at(self.space, self.point)
+        return self.space.face(self.point)
 
     def parameter_covariance(self, hessian: Floats, tolerance: float = 1e-9) -> Floats:
         """The covariance of phi from a Hessian of the criterion, with the boundary held."""

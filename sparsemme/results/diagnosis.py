@@ -8,7 +8,7 @@ import numpy as np
 
 from sparsemme.arrays import Flags
 from sparsemme.errors import InputError, listing
-from sparsemme.estimation.optimise import SINGULAR
+from sparsemme.estimation.space import SINGULAR
 from sparsemme.inference.posterior import Posterior
 from sparsemme.linalg.dense import eigh, pseudo_inverse
 from sparsemme.model.layout import RESIDUAL
