@@ -46,8 +46,8 @@ def read_sheet(path: str, suffix: str, sheet: str | None) -> str:
         book = calamine.CalamineWorkbook.from_path(path)
         if sheet not in (None, *book.sheet_names):
             raise unknown("sheet", sheet, book.sheet_names)
-        rows = book.get_sheet_by_name(sheet or book.sheet_names[0]).to_python(skip_empty_area=False)
-        cells = pd.DataFrame(rows, dtype=object).map(_cell_text)
+        found = book.get_sheet_by_name(sheet or book.sheet_names[0], load_merged_cells=False)
+        cells = pd.DataFrame(found.to_python(skip_empty_area=False), dtype=object).map(_cell_text)
         return str(cells.to_csv(index=False, header=False, lineterminator="\n"))
 
 
