@@ -35,6 +35,23 @@ def test_factor_solves_and_inverse_match_dense(size, density, sharing, monkeypat
     assert_allclose(cholesky.factor.values[places], wanted, atol=1e-12)
 
 
+@pytest.mark.parametrize("density", [0.01, 0.03, 0.2])
+def test_quadratic_forms_are_exact_or_unread(density):
+    sparse, rng = matrix(120, density), np.random.default_rng(0)
+    cholesky = factor.SparseCholesky(sparse)
+    cholesky.factorise()
+    stored = cholesky.lower().astype(bool).toarray()[:, cholesky.factor.column]
+    cholesky.factor.invert()
+    chosen = np.vstack([stored.T, stored.T & (rng.random(stored.shape) < 0.7)])
+    chosen = np.vstack([chosen, chosen | (rng.random(chosen.shape) < 0.01)])
+    sides = chosen * rng.normal(size=chosen.shape)
+    found = cholesky.factor.quadratics(scipy.sparse.csr_array(sides))
+    wanted = np.einsum("ij,jk,ik->i", sides, np.linalg.inv(sparse.toarray()), sides)
+    read = ~np.isnan(found)
+    assert read[:240].all()
+    assert_allclose(found[read], wanted[read], atol=1e-12)
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_column_counts_match_naive_elimination(seed):
     rng = np.random.default_rng(seed)

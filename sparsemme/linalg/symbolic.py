@@ -234,25 +234,50 @@ def _locate(panels: Panels, owner: Ints, heads: Ints, tails: Ints, index: Floats
                 index[i, e, j] = corner + across * (width + under) + down
 
 
+@helper
+def _sort(keys: Any, entries: Any, size: int) -> None:
+    """By insertion, since the keys come nearly in order."""
+    for i in range(1, size):
+        key, entry, j = keys[i], entries[i], i + 0
+        while j and keys[j - 1] > key:
+            keys[j], entries[j] = keys[j - 1], entries[j - 1]
+            j -= 1
+        keys[j], entries[j] = key, entry
+
+
 @kernel
 def read_quadratics(
     panels: Panels, owner: Ints, values: Floats, sides: tuple[Ints, Ints, Floats], result: Floats
 ) -> None:
-    """b' S b for compressed rows b and the stored symmetric S; NaN where S lacks an entry."""
-    start, column, entry = at(sides[0], 0), at(sides[1], 0), at(sides[2], 0)
+    """b' S b for compressed rows b and the stored symmetric S; NaN where S lacks an entry.
+
+    It sorts each row. The consecutive columns that end one, the dense ones, are read as a run.
+    """
     for i in range(len(result)):
+        column, entry = at(sides[1], sides[0][i]), at(sides[2], sides[0][i])
+        n = run = sides[0][i + 1] - sides[0][i]
+        _sort(column, entry, n)
+        while run and column[n - 1] - column[run - 1] == n - run:
+            run -= 1
         result[i] = 0.0
-        for f in range(start[i], start[i + 1]):
+        for f in range(n):
             top, first, width, rows, under = _column(panels, owner, column[f] + 0)
             stored, place = at(values, top), 0
-            total = -0.5 * entry[f] * stored[column[f] - first]
-            for e in range(start[i], start[i + 1]):
-                if column[e] >= first + width:
+            total, e = 0.5 * entry[f] * stored[column[f] - first], f + 1
+            while e < n:
+                if column[e] < first + width:
+                    local, room = column[e] - first, first + width - column[e]
+                else:
                     if place >= under or rows[place] != column[e]:  # it is usually the next one
                         place = _search(rows, under, column[e] + 0)
-                    present = under > 0 and rows[place] == column[e]
-                    total += entry[e] * stored[width + place] if present else np.nan
-                    place += 1
-                elif column[e] >= column[f]:
-                    total += entry[e] * stored[column[e] - first]
+                    if under == 0 or rows[place] != column[e]:
+                        total = np.nan
+                        break
+                    whole = place + n - e <= under and rows[place + n - e - 1] == column[n - 1]
+                    local, room, place = width + place, n - e if whole else 1, place + 1
+                count = min(room, n - e) if e >= run else 1
+                given, held = at(entry, e), at(stored, local)
+                for j in range(count):
+                    total += given[j] * held[j]
+                e += count
             result[i] += 2.0 * entry[f] * total

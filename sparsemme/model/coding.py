@@ -13,11 +13,12 @@ import scipy.sparse
 
 from sparsemme.arrays import Floats, Ints, Sparse
 from sparsemme.errors import InputError
-from sparsemme.linalg.machine import reserve
+from sparsemme.linalg.machine import in_parallel, reserve, spans
 from sparsemme.model.formula import Interaction
 from sparsemme.model.syntax import Node
 
 MAX_COLUMNS = 20_000_000
+PIECE = 200_000  # entries that are laid out while they are in the cache
 INTERCEPT = "(Intercept)"
 
 #: By variable: a factor's codes into its training levels, or numbers with a column or several.
@@ -170,7 +171,25 @@ class Coding:
         terms = range(len(self.terms)) if terms is None else terms
         slots = sum(self.per_row(term) for term in terms)
         reserve(32.0 * rows * slots, f"{slots:,} effects in each of {rows:,} rows")
-        column, values = np.empty((rows, slots), np.int32), np.empty((rows, slots))
+
+        def piece(span: tuple[int, int]) -> tuple[Ints, Ints, Floats]:
+            own = {node: value[slice(*span)] for node, value in coded.items()}
+            return self._compressed(own, (span[1] - span[0], slots), terms)
+
+        cuts = spans(rows, 1 + rows // max(4096, PIECE // max(slots, 1))) or [(0, 0)]
+        counts, column, values = map(
+            np.concatenate, zip(*in_parallel(piece, cuts, rows * slots), strict=True)
+        )
+        start = np.zeros(rows + 1, np.int32 if len(values) < 2**31 else np.int64)
+        counts.cumsum(out=start[1:])
+        width = sum(self.sizes[term] for term in terms)
+        return scipy.sparse.csr_array((values, column, start), shape=(rows, width))
+
+    def _compressed(
+        self, coded: Coded, shape: tuple[int, int], terms: Sequence[int]
+    ) -> tuple[Ints, Ints, Floats]:
+        """Each row's count of nonzeros, their columns and their values."""
+        column, values = np.empty(shape, np.int32), np.empty(shape)
         first = slot = 0
         for term in terms:
             cell, entries = self._entries(term, coded)
@@ -180,5 +199,4 @@ class Coding:
                 slot += 1
             first += self.sizes[term]
         kept = values != 0
-        start = np.concatenate([[0], kept.sum(axis=1).cumsum()])
-        return scipy.sparse.csr_array((values[kept], column[kept], start), shape=(rows, first))
+        return kept.sum(axis=1), column[kept], values[kept]

@@ -10,6 +10,7 @@ from scipy.linalg import lapack
 
 from sparsemme.arrays import Flags, Floats, Ints, Sparse
 from sparsemme.linalg.least_squares import LeastSquares, last_pivots
+from sparsemme.linalg.machine import wide
 from sparsemme.model.coding import Coded, Coding
 
 DENSE_ENTRIES = 200_000  # a term this small is held dense, however many zeros it has
@@ -48,8 +49,9 @@ class FixedBasis:
         """Linear functions of beta as functions of x."""
         block = rows[:, self.dense].toarray() @ self.transform
         count, width = block.shape
+        kind = np.int32 if block.size < 2**31 else np.int64
         columns = np.tile(np.arange(width, dtype=np.int32), count)
-        entries = (block.ravel(), columns, width * np.arange(count + 1))
+        entries = (block.ravel(), columns, width * np.arange(count + 1, dtype=kind))
         dense = scipy.sparse.csr_array(entries, shape=block.shape)
         dense.eliminate_zeros()
         if len(self.sparse) == 0:
@@ -143,7 +145,8 @@ def fixed_design(
     basis = FixedBasis(dense_columns, sparse_columns, transform, rows**0.5 / length, shift, probes)
     centred_squares = float(fit.triangle[:, -1] @ fit.triangle[:, -1])
     rounding = 1e-30 * mean[-1] ** 2 + 1e-27 * centred_squares / rows
-    return FixedDesign(basis, dense[:, :-1] @ white, sparse, y, rounding)
+    orthogonal = wide(lambda: dense[:, :-1] @ white, dense.size * width)
+    return FixedDesign(basis, orthogonal, sparse, y, rounding)
 
 
 def _by_storage(coding: Coding, rows: int) -> tuple[list[int], list[int]]:

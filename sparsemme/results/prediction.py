@@ -44,6 +44,8 @@ class Rows:
 
 def estimable(rows: Sparse, probes: Floats) -> Flags:
     """Whether linear functions of one trait's beta are the same whichever columns are dropped."""
+    if len(probes) == 0:
+        return np.ones(rows.shape[0], bool)
     rounding = 1e-6 * (abs(rows) @ np.abs(probes).T)
     return np.asarray((np.abs(rows @ probes.T) <= rounding).all(axis=1))
 
@@ -68,7 +70,7 @@ def new_rows(
     for node, value in coded.items():
         gap = value < 0 if value.dtype.kind == "i" else np.isnan(value)
         valid &= ~(gap.any(axis=1) if gap.ndim == 2 else gap)
-        coded[node] = np.where(gap, 0, value)
+        coded[node] = np.where(gap, 0, value) if gap.any() else value
     nodes = {
         name: [grouping(evaluator, own).codes_in(layout.levels[name]) for own in share.spec.members]
         for name, share in shares.items()
