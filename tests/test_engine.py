@@ -11,6 +11,7 @@ from scipy.linalg import block_diag
 
 import sparsemme as mme
 from sparsemme.inference import posterior
+from sparsemme.linalg import factor, ordering
 from sparsemme.model import fixed
 
 FORMULAS = [
@@ -203,3 +204,28 @@ def test_a_few_dozen_rows_reach_the_better_of_two_maxima(index, best):
     """One climb ends at least 0.03 lower. `best` is from lme4 or from the dense optimiser."""
     _, data, options = campaign.case((8, index))
     assert mme.fit(data=data, **options).loglik > best - 1e-6
+
+
+def test_partly_crossed_factors_give_one_fit_in_any_order(monkeypatch):
+    """Minimum degree and strips of the dense end, against the plain order read whole."""
+    rng, n = np.random.default_rng(0), 12_000
+    a = rng.integers(0, 1500, n)
+    b = np.where(rng.random(n) < 0.9, (a * 0.6 + rng.integers(0, 60, n)) % 900, a % 97).astype(int)
+    y = rng.normal(size=1500)[a] + rng.normal(size=900)[b] + rng.normal(size=n)
+    data = pd.DataFrame({"y": y, "x": rng.normal(size=n), "a": a, "b": b})
+
+    def fitted():
+        fit = mme.fit("y ~ x + (1 | a) + (1 | b)", data)
+        return fit.posterior.cost, fit.loglik, fit.random_effects("a", se=True)
+
+    monkeypatch.setattr(ordering, "FLOPS_AN_EDGE", np.inf)
+    with monkeypatch.context() as patch:
+        patch.setattr(factor, "CACHED", 10)
+        patch.setattr(factor, "STRIP", 37)
+        patch.setattr(factor, "WORTH_SHARING", 1e4)
+        cost, loglik, effects = fitted()
+    monkeypatch.setattr(ordering, "BIT_ROWS", 0)
+    plain = fitted()
+    assert cost < plain[0] / 2
+    assert loglik == pytest.approx(plain[1], abs=1e-8)
+    assert_allclose(effects, plain[2], atol=1e-9)

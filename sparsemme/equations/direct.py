@@ -12,7 +12,6 @@ from sparsemme.equations import columns as products
 from sparsemme.equations.columns import Columns, Pattern
 from sparsemme.equations.system import Design, System
 from sparsemme.lazy import lazy
-from sparsemme.linalg.dense import log_product
 from sparsemme.linalg.factor import Factor
 from sparsemme.linalg.graph import Graph, Tree, graph_of
 from sparsemme.linalg.machine import in_parallel, spans
@@ -111,7 +110,6 @@ class Direct(System):
             prior.placed(self.factor, int(first), part.width)
             for prior, first, part in zip(design.priors, sketch.first, design.parts, strict=False)
         ]
-        self._random_pivots = self.factor.diagonal[: design.random_size]
         self._fixed_pivots = self.factor.diagonal[design.random_size :]
         self._right = design.parts
 
@@ -208,8 +206,7 @@ class Direct(System):
         """log|C|, or that of its random block alone. Call it after the solves."""
         if not restricted and not self._fixed_last:
             self.update(self.roots, pin_fixed=True)
-        pivots = self.factor.diagonal if restricted else self._random_pivots
-        return 2.0 * log_product(self.factor.values.take(pivots))
+        return self.factor.log_determinant(slice(None if restricted else self.design.random_size))
 
     def invert(self, restricted: bool = True) -> None:
         """Replace the factor by the selected inverse of C, or of its random block."""

@@ -119,8 +119,7 @@ class Prior:
     def log_determinant(self) -> float:
         """log|K|."""
         if self._log_determinant is None:
-            factor = self.factor()
-            self._log_determinant = -2.0 * float(np.log(factor.values[factor.diagonal]).sum())
+            self._log_determinant = -self.factor().log_determinant()
         return self._log_determinant
 
 

@@ -12,7 +12,7 @@ from sparsemme.errors import InputError
 from sparsemme.estimation.criterion import Point
 from sparsemme.estimation.optimise import Search
 from sparsemme.estimation.problem import Problem
-from sparsemme.estimation.step import Model
+from sparsemme.estimation.step import Quadratic
 
 PATIENCE = 50  # EM only creeps towards a boundary: after this many rounds, Newton steps finish
 
@@ -26,7 +26,7 @@ def maximise(search: Search, start: Floats) -> tuple[Point, bool]:
         assert point is not None
         if space.size == 0:
             break
-        step = Model(space, point, None, criterion.design.rows).step()
+        step = Quadratic(space, point, None, criterion.design.rows).step()
         if iteration >= PATIENCE:
             vanishing = space.open & (step.phi < 0.03 * phi)
             aim = replace(point, estimate=np.where(vanishing, 0.0, step.phi))

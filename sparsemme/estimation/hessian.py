@@ -7,7 +7,7 @@ import numpy as np
 from sparsemme.arrays import Floats
 from sparsemme.estimation.criterion import Criterion, Point
 from sparsemme.estimation.space import Space
-from sparsemme.estimation.step import Model
+from sparsemme.estimation.step import Quadratic
 
 NEARLY_QUADRATIC = 5_000  # rows beyond which one difference a parameter is as good as two
 
@@ -19,7 +19,7 @@ def hessian(criterion: Criterion, space: Space, point: Point) -> Floats:
     for span, packed in space.blocks:  # the matrices v v', for v = e_i + e_j
         vectors = np.eye(len(packed.place))[packed.rows] + np.eye(len(packed.place))[packed.columns]
         inward[span, span] = np.array([packed.pack(np.outer(v, v)) / (v @ v) for v in vectors]).T
-    steps = Model(space, point, None, rows).basis @ inward  # each about a standard error long
+    steps = Quadratic(space, point, None, rows).basis @ inward  # each about a standard error long
     steps /= np.maximum(1.0, np.abs(steps[space.interval]).max(axis=0, initial=0.0))
 
     def change(step: Floats) -> Floats:

@@ -15,7 +15,7 @@ from sparsemme.errors import NotPositiveDefiniteError
 from sparsemme.estimation.criterion import Criterion, Point
 from sparsemme.estimation.rivals import rivals
 from sparsemme.estimation.space import Space
-from sparsemme.estimation.step import Model, Step
+from sparsemme.estimation.step import Quadratic, Step
 
 SLOW = 6  # iterations
 NEAR = 1.0  # a predicted gain below this is within a standard error of the maximum
@@ -111,16 +111,16 @@ class Search:
             point = trial
         return point, False
 
-    def _model(self, point: Point, correction: Floats | None) -> Model:
-        return Model(self.space, point, correction, self.criterion.design.rows)
+    def _model(self, point: Point, correction: Floats | None) -> Quadratic:
+        return Quadratic(self.space, point, correction, self.criterion.design.rows)
 
-    def _escape(self, point: Point, model: Model) -> Point | None:
+    def _escape(self, point: Point, model: Quadratic) -> Point | None:
         """A better point along negative curvature, if there is one."""
         ceiling = point.value - self.tolerance - point.noise
         trials = (self.attempt(escape.phi, ceiling) for escape in model.escapes())
         return next(filter(None, trials), None)
 
-    def _further(self, model: Model, step: Step, best: Point) -> Point:
+    def _further(self, model: Quadratic, step: Step, best: Point) -> Point:
         """Go on along a step that gained more than predicted, as on a ridge or a flat tail."""
         for stretch in (3.0, 9.0, 27.0, 81.0):
             trial = self.attempt(model.along(stretch * step.move).phi, best.value - best.noise)
@@ -129,7 +129,7 @@ class Search:
             best = trial
         return best
 
-    def _verdict(self, point: Point, model: Model) -> tuple[Point, bool]:
+    def _verdict(self, point: Point, model: Quadratic) -> tuple[Point, bool]:
         """Near a singular R the secants are mostly rounding, so the plain model must agree."""
         if is_degenerate(point) and self._model(point, None).step().gain > AGREED:
             return point, False
@@ -159,7 +159,7 @@ def is_degenerate(point: Point, margin: float = 1.0) -> bool:
     return residual is not None and bool(residual.precision.max() > margin * DEGENERATE)
 
 
-def _at_limit(point: Point, model: Model) -> Point:
+def _at_limit(point: Point, model: Quadratic) -> Point:
     """A residual variance that is as good as zero, taken to zero."""
     vanishing = model.space.variance & (np.abs(model.limit) < 1e-9 * point.phi)
     move = np.where(vanishing, 0.0, model.limit) - point.phi

@@ -36,7 +36,7 @@ class Step(NamedTuple):
         return math.sqrt(self.move @ self.move)
 
 
-class Model:
+class Quadratic:
     """Works in z = B^-1 phi, where the information is near the identity and cones stay cones."""
 
     def __init__(self, space: Space, point: Point, correction: Floats | None, rows: int) -> None:

@@ -17,7 +17,7 @@ from sparsemme.errors import InputError
 from sparsemme.estimation.criterion import Criterion, Point, Solution
 from sparsemme.estimation.optimise import Search
 from sparsemme.estimation.problem import Problem
-from sparsemme.estimation.step import Model
+from sparsemme.estimation.step import Quadratic
 from sparsemme.linalg.dense import pseudo_inverse
 from sparsemme.linalg.machine import in_parallel
 
@@ -155,7 +155,7 @@ def maximise(search: Search, start: Floats) -> tuple[Point, bool, Floats]:
         if space.size == 0:
             search.record(point, 0.0)
             return point, criterion.system.converged, np.empty((0, 0))
-        step = Model(space, point, None, criterion.design.rows).step()
+        step = Quadratic(space, point, None, criterion.design.rows).step()
         search.record(point, step.gain)
         basis = space.face(replace(point, estimate=step.phi)).basis
         inverse = basis @ pseudo_inverse(basis.T @ point.information @ basis)[0] @ basis.T

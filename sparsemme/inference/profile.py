@@ -13,7 +13,7 @@ from sparsemme.arrays import Floats
 from sparsemme.covariance.base import COMPLEX_STEP
 from sparsemme.estimation.criterion import Criterion, Point
 from sparsemme.estimation.optimise import NoResidualError, Search
-from sparsemme.estimation.step import Model
+from sparsemme.estimation.step import Quadratic
 from sparsemme.inference.posterior import Posterior
 
 SLACK = 0.03  # in standard errors: tight enough for a profile that is concave near zero
@@ -110,7 +110,9 @@ def of_parameters(posterior: Posterior, function: Function) -> Profile:
     """The profile of a function of the variance parameters."""
     point = posterior.point
     centre, pull = function(point.phi).real, slope(function, point.phi)
-    error = Model(posterior.space, point, None, posterior.problem.design.rows).error(pull) or 1e-3
+    error = (
+        Quadratic(posterior.space, point, None, posterior.problem.design.rows).error(pull) or 1e-3
+    )
 
     def at(z: float, start: Floats) -> tuple[float, Floats, float]:
         make = partial(_Pulled, function=function, target=centre + z * error, slack=SLACK * error)

@@ -12,6 +12,7 @@ import scipy.sparse
 from sparsemme.arrays import Flags, Floats, Ints, Sparse
 from sparsemme.errors import NotPositiveDefiniteError
 from sparsemme.linalg import supernodal
+from sparsemme.linalg.dense import log_product
 from sparsemme.linalg.graph import Graph, Tree, graph_of, group_by, inverse_permutation
 from sparsemme.linalg.machine import in_parallel, spans, thread_count, wide
 from sparsemme.linalg.ordering import best_tree
@@ -99,6 +100,10 @@ class Factor:
         bad = supernodal.factor_panels(panels, links, self.values, todo, share, work, info)
         if bad >= 0:
             raise NotPositiveDefiniteError(int(self.analysis.equation[bad]))
+
+    def log_determinant(self, equations: slice = slice(None)) -> float:
+        """log|C|, or the share of some of its equations."""
+        return 2.0 * log_product(self.values.take(self.diagonal[equations]))
 
     def invert(self) -> None:
         """Replace L by the entries of C^-1 on its pattern."""

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from sparsemme.errors import InputError, SparseMMEError, unknown
-from sparsemme.model import bases
+from sparsemme.model import transforms
 from sparsemme.model.data import Matrix, Table, Value, missing
 from sparsemme.model.syntax import Node
 from sparsemme.relationships.labels import Categories, as_labels, categories, interaction, label
@@ -51,7 +51,7 @@ _NUMERIC: dict[str, Callable[..., Any]] = {
     "as.numeric": lambda x: x,
 }
 _LEARNING: dict[str, Callable[..., Any]] = {
-    name: getattr(bases, name) for name in ("scale", "poly", "bs", "ns", "legendre")
+    name: getattr(transforms, name) for name in ("scale", "poly", "bs", "ns", "legendre")
 }
 _SUMMARIES: dict[str, Any] = {"mean": np.nanmean, "median": np.nanmedian, "min": np.nanmin}
 _SUMMARIES |= {"max": np.nanmax, "sd": lambda x: np.nanstd(x, ddof=1)}

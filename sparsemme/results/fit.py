@@ -21,16 +21,16 @@ from sparsemme.lazy import lazy
 from sparsemme.model.layout import Layout
 from sparsemme.results import (
     components,
+    contrasts,
     explained,
-    fitting,
     genetics,
     intervals,
     marginal,
     markers,
     plots,
     prediction,
+    refitting,
     storage,
-    tests,
 )
 from sparsemme.results.estimates import Estimates, Uncertainty
 from sparsemme.results.sections import Summary
@@ -92,7 +92,7 @@ class Fit:
         """
         index = pd.Index(self.fixed_names, name="coefficient")
         if df is not None or cluster is not None:
-            return tests.t_tests(self, self.unit_rows, index, df, cluster)
+            return contrasts.t_tests(self, self.unit_rows, index, df, cluster)
         values = np.column_stack([self.beta[self.kept], self.uncertainty.fixed_errors])
         return pd.DataFrame(values, index, components.ESTIMATE_AND_SE, copy=False)
 
@@ -108,7 +108,7 @@ class Fit:
     def anova(self, type: int = 3, df: str | None = "satterthwaite") -> pd.DataFrame:
         """`F`, `num_df`, `den_df` and `p` by term; for method="anova", the one-way table."""
         if self.estimates.moments:
-            return tests.one_way_table(self.estimates.moments)
+            return contrasts.one_way_table(self.estimates.moments)
         return hypotheses.anova(self.posterior, self.beta, type, small_sample.method_named(df))
 
     def contrast(
@@ -123,7 +123,7 @@ class Fit:
 
         `weights` is a dict by coefficient, a dict of those, a table or a matrix.
         """
-        return tests.contrast(self, weights, df, joint, level)
+        return contrasts.contrast(self, weights, df, joint, level)
 
     def marginal_means(
         self,
@@ -312,7 +312,7 @@ class Fit:
 
     def refit(self, response: Any) -> Fit:
         """The same model and analysis for a new response, with a value for each row given."""
-        return Fit(*fitting.refit(self.posterior, response))
+        return Fit(*refitting.refit(self.posterior, response))
 
     # What the modules above share
 
@@ -340,7 +340,7 @@ class Fit:
 
     @lazy
     def by_ml(self) -> Fit:
-        return self if self.estimates.method == "ml" else Fit(*fitting.by_ml(self.posterior))
+        return self if self.estimates.method == "ml" else Fit(*refitting.by_ml(self.posterior))
 
     @lazy
     def components(self) -> components.Components:

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -16,16 +15,13 @@ from sparsemme.control import Control, Progress
 from sparsemme.equations.direct import Direct
 from sparsemme.equations.iterative import Iterative
 from sparsemme.equations.system import System
-from sparsemme.errors import ConvergenceWarning, InputError, NotPositiveDefiniteError, as_numbers
+from sparsemme.errors import ConvergenceWarning, InputError, NotPositiveDefiniteError
 from sparsemme.estimation import em, moments, stochastic
 from sparsemme.estimation.criterion import Criterion, Point
 from sparsemme.estimation.optimise import Iterate, NoResidualError, Search, is_degenerate
-from sparsemme.estimation.solvers import system_for
 from sparsemme.estimation.start import moment_start
 from sparsemme.inference.posterior import Posterior
 from sparsemme.io.checkpoint import Checkpoint
-from sparsemme.linalg.machine import limits
-from sparsemme.model.build import build
 from sparsemme.model.coding import INTERCEPT
 from sparsemme.model.layout import RESIDUAL, Layout
 from sparsemme.model.model import Model
@@ -149,43 +145,6 @@ def _by_moments(model: Model, criterion: Criterion, control: Control) -> Fitted:
     posterior = Posterior(model, criterion, point, control)
     posterior.spread = moments.changes(table) * model.start({name: 1.0, RESIDUAL: 1.0})
     return model.layout, replace(collect(posterior, search, True), moments=table), posterior
-
-
-def _like(posterior: Posterior, model: Model) -> System:
-    """A workspace for a model on the same rows, which shares the fit's analysis."""
-    with posterior.workspace() as criterion:
-        if isinstance(criterion.system, Direct):
-            return criterion.system.sibling(model.problem.design)
-    return system_for(model.problem, posterior.solver)
-
-
-def by_ml(posterior: Posterior) -> Fitted:
-    posterior.require_factor()
-    old = posterior.model
-    model = replace(
-        old,
-        specification=replace(old.specification, method="ml"),
-        problem=replace(old.problem, restricted=False),
-    )
-    with limits(posterior.control.threads, posterior.control.memory_limit):
-        return estimate(model, _like(posterior, model), posterior.control, posterior.point.phi)
-
-
-def refit(posterior: Posterior, response: Any) -> Fitted:
-    old = posterior.model
-    response = old.table.aligned(response, "the response")
-    values, shape = as_numbers(response, "the response"), (old.table.size, len(old.fixed))
-    if values.shape not in (shape, shape[: shape[1]]):
-        raise InputError(
-            f"the response must have a value for each of the {shape[0]:,} rows given, a "
-            "column a trait"
-        )
-    with limits(posterior.control.threads, posterior.control.memory_limit):
-        model = build(old.specification, old.table, values.reshape(shape))
-        cells = list(np.arange(values.size).reshape(shape).T)
-        same = np.array_equal(model.stack.gather(cells), old.stack.gather(cells))
-        system = _like(posterior, model) if same else system_for(model.problem, posterior.solver)
-        return estimate(model, system, posterior.control)
 
 
 def _without_uninformed(model: Model, search: Search, point: Point) -> Point:

@@ -21,7 +21,8 @@ from sparsemme.model.data import Table
 from sparsemme.model.functions import FACTOR_FUNCTIONS, Evaluator
 from sparsemme.model.layout import Layout, nodes_of
 from sparsemme.model.syntax import Node
-from sparsemme.results import prediction, tests
+from sparsemme.results import prediction
+from sparsemme.results.contrasts import t_tests, with_limits
 from sparsemme.results.intervals import cutoff
 
 if TYPE_CHECKING:
@@ -50,14 +51,14 @@ class MarginalMeans:
             pd.MultiIndex.from_frame(cells) if cells.shape[1] > 1 else pd.Index(cells.iloc[:, 0])
         )
         widened = prediction.widen(rows, self.fit.layout, self.trait)
-        table = tests.t_tests(self.fit, widened, index, self.df)
+        table = t_tests(self.fit, widened, index, self.df)
         table.loc[~prediction.estimable(rows, self.fit.estimates.probes[self.trait])] = np.nan
         return table
 
     @lazy
     def means(self) -> pd.DataFrame:
         table = self._table(self.rows, self.compared.to_frame(index=False)).drop(columns=["t", "p"])
-        return tests.with_limits(table.assign(estimate=table["estimate"] + self.offset), self.level)
+        return with_limits(table.assign(estimate=table["estimate"] + self.offset), self.level)
 
     @lazy
     def contrasts(self) -> pd.DataFrame:
@@ -73,7 +74,7 @@ class MarginalMeans:
         firsts = np.arange(families)[:, None] * count
         differences = self.rows[(firsts + i).ravel()] - self.rows[(firsts + j).ravel()]
         table = self._table(differences, pd.DataFrame({"contrast": labels}))
-        table = tests.with_limits(table, self.level).assign(p_unadjusted=table["p"])
+        table = with_limits(table, self.level).assign(p_unadjusted=table["p"])
         if self.adjust != "none":
             for family in np.arange(len(table)).reshape(families, pairs):
                 self._adjust(table, family)

@@ -14,7 +14,7 @@ from sparsemme.errors import listing
 from sparsemme.inference import small_sample
 from sparsemme.model.functions import CONSTANTS
 from sparsemme.model.layout import RESIDUAL, Layout
-from sparsemme.results import tests
+from sparsemme.results import contrasts
 from sparsemme.results.sections import Section, Summary, by_rows, numbers
 
 if TYPE_CHECKING:
@@ -182,7 +182,7 @@ def _slips(factors: dict[str, pd.Index]) -> list[str]:
 def _moments(fit: Fit) -> Section:
     if not (moments := fit.estimates.moments):
         return Section("")
-    table = tests.one_way_table(moments)
+    table = contrasts.one_way_table(moments)
     columns = [["", *table.index], ["df", *table["df"].astype(str)]]
     columns += [[name, *numbers(table[name])] for name in table.columns[1:]]
     lines = []
