@@ -14,6 +14,7 @@ from sparsemme.relationships.labels import UNKNOWN
 
 SAMPLE = 300  # lines within which the header must lie
 TYPICAL = 30  # the sample's last lines, which are taken to be records
+UNNAMED = "column {}"
 _RULE = re.compile(r"[-=+|:\s]*")
 
 
@@ -35,7 +36,7 @@ def find_grid(
         names = list(columns)
     elif named is None:
         if optional_header and names[0] and _are_ids(names, text):
-            names, first = [f"column {j + 1}" for j in range(len(names))], header
+            names, first = [UNNAMED.format(j + 1) for j in range(len(names))], header
         elif sum(bool(re.fullmatch(r"[-+\d.,eE]+", name)) for name in names) > 1:
             raise InputError(
                 f"{source} has no header: line {header + 1} holds numbers; "

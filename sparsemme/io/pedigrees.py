@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from sparsemme.errors import InputError
+from sparsemme.errors import InputError, listing
+from sparsemme.io.header import UNNAMED
 from sparsemme.io.tables import Needs, as_table, several
 from sparsemme.linalg.machine import limits
 from sparsemme.model.data import Table
@@ -85,4 +86,30 @@ def _columns(table: Table, given: dict[str, str | None]) -> dict[str, str]:
         raise InputError(
             f"a pedigree needs columns for animal, sire and dam; it has {list(table.columns)}"
         )
-    return {role: found[role] if role in found else free.pop(0) for role in roles}
+    columns = {role: found[role] if role in found else free.pop(0) for role in roles}
+    guessed = [role for role in roles[1:] if role not in found]
+    if guessed and free and next(iter(table.columns)) != UNNAMED.format(1):
+        _check_guesses(table, columns, guessed, free)
+    return columns
+
+
+def _check_guesses(
+    table: Table, columns: dict[str, str], guessed: list[str], spare: list[str]
+) -> None:
+    """A parents' column chosen by position must hold some animals. It need not if it is in its
+    usual place, and no spare column holds any either: the parents may all be founders."""
+    animals, usual = (
+        table.series(columns["animal"]),
+        dict(zip(columns, table.columns, strict=False)),
+    )
+
+    def has_animals(name: str) -> bool:
+        return bool(animals.isin(table.series(name)[:: 1 + table.size // 5000].dropna()).any())
+
+    for role in guessed:
+        name = columns[role]
+        if not has_animals(name) and (name != usual[role] or any(map(has_animals, spare))):
+            raise InputError(
+                f"no column of the pedigree is named as the {role}, and {name!r} holds none of its "
+                f"animals; name the column with {role}=, among {listing(table.columns)}"
+            )
