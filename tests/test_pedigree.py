@@ -234,3 +234,32 @@ def test_numbering_many_ids_agrees_with_pandas(expected):
     (codes, distinct), wanted = factorize(values, expected), pd.factorize(values)
     assert codes.tolist() == wanted[0].tolist()
     assert list(distinct) == list(wanted[1])
+
+
+@pytest.mark.parametrize(
+    ("columns", "rows"),
+    [
+        ("animal dam herd y", ["a 0 h1 1", "b a h2 2"]),
+        ("calf born bull cow", ["a 2018 0 0", "b 2018 0 0", "c 2020 a b"]),
+    ],
+)
+def test_an_unrelated_column_is_not_taken_for_the_sire(columns, rows):
+    with pytest.raises(mme.SparseMMEError, match=r"'(herd|born)' holds none of its animals"):
+        mme.pedigree(table(*rows, columns=columns.split()))
+
+
+@pytest.mark.parametrize("rows", [["c a b 2020"], ["a 0 0 2018", "b 0 0 2018", "c a b 2020"]])
+def test_unusual_names_are_the_first_three(rows):
+    pedigree = mme.pedigree(table(*rows, columns=["kid", "pa", "ma", "born"]))
+    assert pedigree.matrix(["a", "b", "c"]).c.tolist() == [0.5, 0.5, 1.0]
+
+
+def test_unrelated_sires_carry_a_quarter_of_the_genetic_variance():
+    rng, sire = np.random.default_rng(0), np.arange(400) % 20
+    data = {"sire": sire, "y": rng.normal(0, 0.4, 20)[sire] + rng.normal(size=400)}
+    plain = mme.fit("y ~ (1 | sire)", data)
+    identity = mme.relationship(np.eye(20), range(20))
+    related = mme.fit("y ~ (1 | sire)", data, related={"sire": identity})
+    assert_allclose(plain.heritability(), related.heritability(), rtol=1e-4)
+    assert plain.heritability().estimate == pytest.approx(4 * plain.icc().estimate)
+    assert plain.heritability(multiple=1).estimate == pytest.approx(plain.icc().estimate)

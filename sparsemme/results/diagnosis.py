@@ -13,12 +13,13 @@ from sparsemme.inference.posterior import Posterior
 from sparsemme.linalg.dense import eigh, pseudo_inverse
 from sparsemme.model.layout import RESIDUAL
 from sparsemme.model.model import Model
+from sparsemme.relationships.base import Relationship
 from sparsemme.relationships.genomic import Genomic
 
 
-def genetic_multiple(model: Model, name: str) -> float:
-    """The genetic variance as a multiple of a related term's own."""
-    return 4.0 if name.lower() == "sire" else model.related[name].genetic_multiple
+def genetic_multiple(name: str, relationship: Relationship | None = None) -> float:
+    """The genetic variance as a multiple of a term's own."""
+    return 4.0 if name.lower() == "sire" else (relationship or Relationship).genetic_multiple
 
 
 def boundary(posterior: Posterior) -> list[str]:
@@ -50,7 +51,7 @@ def notes(posterior: Posterior) -> list[str]:
 
 def _relationships(posterior: Posterior) -> Iterator[str]:
     for name, relationship in posterior.model.related.items():
-        if genetic_multiple(posterior.model, name) > 1:
+        if genetic_multiple(name, relationship) > 1:
             yield f"{name!r} is taken as a sire effect: heritability is four times its share."
         if not posterior.exact and isinstance(relationship, Genomic):
             yield f"The approximate reliabilities of {name!r} take no information from genotypes."

@@ -83,7 +83,9 @@ def collect(posterior: Posterior, search: Search, converged: bool) -> Estimates:
         history=[[-i.value / 2, max(i.gain, 0.0) / 2, i.factorisations] for i in search.history],
         boundary=diagnosis.boundary(posterior),
         held=[name for name in labels if name in specification.variances],
-        related={name: diagnosis.genetic_multiple(model, name) for name in model.related},
+        related={
+            name: diagnosis.genetic_multiple(name, own) for name, own in model.related.items()
+        },
         dropped=model.dropped,
         notes=diagnosis.notes(posterior),
         labels=labels,

@@ -14,6 +14,7 @@ from sparsemme.io.tables import as_table
 from sparsemme.model.functions import Evaluator
 from sparsemme.model.layout import RESIDUAL, Layout
 from sparsemme.results.components import with_errors
+from sparsemme.results.diagnosis import genetic_multiple
 
 if TYPE_CHECKING:
     from sparsemme.results.fit import Fit
@@ -76,7 +77,7 @@ def genetic_parts(fit: Fit, term: str | None, multiple: float | None) -> dict[st
     names = [other for other in related if name in related and terms[other].spec.group == name]
     if multiple is not None and not multiple > 0:
         raise InputError(f"multiple must be positive, not {multiple!r}")
-    return dict.fromkeys(names or [name], multiple or related.get(name, 1.0))
+    return dict.fromkeys(names or [name], multiple or related.get(name, genetic_multiple(name)))
 
 
 def breeding_values(
