@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from sparsemme.results.compare import compare as compare
     from sparsemme.results.fit import Fit as Fit
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Imported on first use, so that the command line's help needs no numerical library.
 _HOMES = {

@@ -85,6 +85,7 @@ def test_every_format_gives_the_same_values_with_alleles_matched_by_name(tmp_pat
         "allele_2": ["C"] * 300,
     }
     to_bed(tmp_path / "g.bed", table.to_numpy(copy=True), properties=names)
+    (tmp_path / "g.bim").write_text((tmp_path / "g.bim").read_text().replace("\t", " ", 7))
     table.rename_axis("id").to_csv(tmp_path / "g.csv")
     heads = pd.DataFrame(
         {"FID": 1, "IID": table.index, "PAT": 0, "MAT": 0, "SEX": 0, "PHENOTYPE": -9}, table.index

@@ -175,11 +175,16 @@ def _named(names: Iterable[Any], chromosomes: Iterable[Any], places: Iterable[An
 
 
 def _from_bed(path: Path) -> Calls:
-    with optional("bed_reader", "genotypes").open_bed(path) as bed:
+    """PLINK separates the fields of a .bim by any blanks, and bed-reader only by tabs."""
+    open_bed = optional("bed_reader", "genotypes").open_bed
+    fam, bim = (
+        pd.read_csv(path.with_suffix(own), sep=r"\s+", header=None, dtype=str, na_filter=False)
+        for own in (".fam", ".bim")
+    )
+    with open_bed(path, len(fam), len(bim)) as bed:
         read = (bed.read(np.s_[:, span], dtype="int8", order="C") for span in blocks(*bed.shape))
         packed = [pack(np.where(calls < 0, MISSING, calls)) for calls in read]
-        markers = _named(bed.sid, bed.chromosome, bed.bp_position)
-        return _calls(packed, 1, bed.iid, markers, bed.allele_1, bed.allele_2)
+    return _calls(packed, 1, fam[1], _named(bim[1], bim[0], bim[3]), bim[4], bim[5])
 
 
 def _from_vcf(path: Path) -> Calls:

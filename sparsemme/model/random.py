@@ -96,7 +96,8 @@ def _check_grouping(term: Term, columns: Columns, residual: ResidualPlan) -> Non
     has_intercept = () in term.spec.effects and term.spec.only in (None, ())
     if level_a_row and lone_variance and has_intercept:
         raise InputError(
-            f"{what} has a level for every row, so it cannot be told from the residual"
+            f"{what} has a level for every row, so it cannot be told from the residual; "
+            "for an animal model, give related= or --pedigree"
         )
 
 

@@ -82,7 +82,8 @@ def parse(source: str) -> Node:
     parser = _Parser(source)
     node = parser.expression(0, 0)
     if parser.token.kind != "end":
-        raise parser.error(f"unexpected {parser.token.text!r}")
+        hint = " (a name with spaces goes in backticks)" if parser.token.kind == "name" else ""
+        raise parser.error(f"unexpected {parser.token.text!r}{hint}")
     return node
 
 

@@ -71,6 +71,14 @@ def new_rows(
         gap = value < 0 if value.dtype.kind == "i" else np.isnan(value)
         valid &= ~(gap.any(axis=1) if gap.ndim == 2 else gap)
         coded[node] = np.where(gap, 0, value) if gap.any() else value
+    given = {column.lower() for column in table.columns}
+    for name, share in shares.items():
+        for node in nodes_of(share.spec.members):
+            if node.kind == "name" and node.value.lower() not in given:
+                raise InputError(
+                    f"the new rows have no column {node.value!r}; add it, or leave the term "
+                    f"{name!r} out with random=False or --population"
+                )
     nodes = {
         name: [grouping(evaluator, own).codes_in(layout.levels[name]) for own in share.spec.members]
         for name, share in shares.items()

@@ -70,10 +70,10 @@ class Stored:
 def _present(array: Floats | None) -> Floats:
     if array is None:
         raise InputError(
-            "the saved fit lacks these error variances. It holds those of random effects unless "
-            f"it was saved with reliability=False, of predictions up to {MOST_EFFECTS} effects in "
-            f"all, and of population means up to {MOST_FIXED} fixed ones; for more, use the fit "
-            "before it is saved"
+            "the saved fit lacks these error variances. It holds those of predictions up to "
+            f"{MOST_EFFECTS} effects in all, of population means (random=False, or --population) "
+            f"up to {MOST_FIXED} fixed ones, and of random effects unless it was saved with "
+            "reliability=False; for more, fit again in Python"
         )
     return array
 

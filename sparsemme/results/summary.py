@@ -52,13 +52,14 @@ def _heading(fit: Fit) -> Section:
         lines.append(
             f"Log-likelihood: {found.loglik:.4f}   AIC: {fit.aic:.2f}   BIC: {fit.bic:.2f}"
         )
-    steps = len(found.history) - 1
+    count = len(found.history) - 1
+    steps = f"{count} iteration{'s' * (count != 1)}"
     if not found.converged:
-        verdict = f"NOT CONVERGED after {steps} iterations"
+        verdict = f"NOT CONVERGED after {steps}"
     elif given or found.moments:
         verdict = "Solved"
     else:
-        verdict = f"Converged after {steps} iterations"
+        verdict = f"Converged after {steps}"
     rounds = f" ({found.rounds:,} rounds)" if found.solver == "iterative" else ""
     lines.append(f"{verdict}; solver: {found.solver}{rounds}")
     method = f"Monte Carlo {found.method.upper()}" if found.monte_carlo else found.method.upper()
