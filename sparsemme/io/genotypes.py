@@ -182,7 +182,9 @@ def _from_bed(path: Path) -> Calls:
         for own in (".fam", ".bim")
     )
     with open_bed(path, len(fam), len(bim)) as bed:
-        read = (bed.read(np.s_[:, span], dtype="int8", order="C") for span in blocks(*bed.shape))
+        read = (
+            bed.read(np.s_[:, span], dtype="int8", order="C") for span in blocks(len(fam), len(bim))
+        )
         packed = [pack(np.where(calls < 0, MISSING, calls)) for calls in read]
     return _calls(packed, 1, fam[1], _named(bim[1], bim[0], bim[3]), bim[4], bim[5])
 

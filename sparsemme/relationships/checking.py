@@ -87,7 +87,7 @@ def check(
 def _coded(columns: list[pd.Series]) -> tuple[pd.Index, Ints]:
     """The distinct ids of all three columns, and each column's codes into them."""
     texts = [whole(_as_text(column)) for column in columns]
-    codes, labels = factorize(texts[0].append(texts[1:]).array, len(texts[0]))
+    codes, labels = factorize(texts[0].append(texts[1:]).values, len(texts[0]))
     return pd.Index(labels), codes.reshape(3, -1)
 
 
@@ -95,7 +95,7 @@ def _as_text(column: pd.Series) -> pd.Index:
     if column.dtype == "str":
         return pd.Index(column.array)
     factor = categories(column)
-    return pd.Index(pd.api.extensions.take(factor.levels.array, factor.codes, allow_fill=True))
+    return pd.Index(pd.api.extensions.take(factor.levels.values, factor.codes, allow_fill=True))
 
 
 def _not_animals(

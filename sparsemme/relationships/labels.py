@@ -67,7 +67,7 @@ def means_unknown(labels: pd.Index) -> Flags:
 
 def positions(labels: pd.Index, among: pd.Index) -> Ints:
     """Where each label is among distinct labels, or -1."""
-    codes = factorize(among.append(labels).array, len(among))[0][len(among) :]
+    codes = factorize(among.append(labels).values, len(among))[0][len(among) :]
     if len(codes) and codes.min() >= len(among) and (digits := whole(labels)) is not labels:
         return positions(digits, among)
     return np.where(codes < len(among), codes, -1).astype(np.int32)
