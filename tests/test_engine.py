@@ -218,13 +218,14 @@ def test_partly_crossed_factors_give_one_fit_in_any_order(monkeypatch):
         fit = mme.fit("y ~ x + (1 | a) + (1 | b)", data)
         return fit.posterior.cost, fit.loglik, fit.random_effects("a", se=True)
 
-    monkeypatch.setattr(ordering, "FLOPS_AN_EDGE", np.inf)
+    monkeypatch.setattr(ordering, "FLOPS_AN_EDGE", 40_000)
     with monkeypatch.context() as patch:
+        patch.setattr(ordering, "BITS_AN_EDGE", 1000)
         patch.setattr(factor, "CACHED", 10)
         patch.setattr(factor, "STRIP", 37)
         patch.setattr(factor, "WORTH_SHARING", 1e4)
         cost, loglik, effects = fitted()
-    monkeypatch.setattr(ordering, "BIT_ROWS", 0)
+    monkeypatch.setattr(ordering, "BITS_AN_EDGE", 0)
     plain = fitted()
     assert cost < plain[0] / 2
     assert loglik == pytest.approx(plain[1], abs=1e-8)

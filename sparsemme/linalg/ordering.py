@@ -11,25 +11,26 @@ from sparsemme.linalg.minimum_degree import minimum_degree
 
 PEEL_DEGREE = 20  # eliminating a node with more neighbours is left to nested dissection
 FLOPS_AN_EDGE = 4000  # dissecting costs about this much of one factorisation's work an edge
-BIT_ROWS = 20_000  # the most nodes whose links are held as a square of bits
+BITS_AN_EDGE = 60  # a larger square of bits costs more than dissecting does
 
 
 def best_tree(graph: Graph, stage: Ints, last: Flags) -> Tree:
     """The cheapest of up to three orders, all ending with the nodes marked `last`.
 
     The first takes the stages in turn, each by degree: ideal for nested and for fully crossed
-    factors. Where that leaves a nearly dense end, the second orders the end by minimum degree.
+    factors. Where few nodes follow the first stage, the second orders them by minimum degree.
     The third, for pedigrees and sparsely linked factors, peels and then dissects.
     """
     order = np.lexsort((np.diff(graph.start), stage, last))
     best, edges = eliminate(graph, order), len(graph.neighbours) / 2
-    if best.flops < 1e7 + 500 * edges or _fills(graph, best, stage):
+    costly = 1e8 + FLOPS_AN_EDGE * edges
+    if best.flops < costly / 10 or (best.flops > costly and _fills(graph, best, stage)):
         return best
     leading, free = int(((stage == stage.min()) & ~last).sum()), int((~last).sum())
-    if 0 < free - leading < min(BIT_ROWS, (30 * best.flops) ** (1 / 3)):
+    if 0 < (free - leading) ** 2 < BITS_AN_EDGE * edges:
         order[leading:free] = minimum_degree(graph, order[:leading], order[leading:free])
         best = min(best, eliminate(graph, order), key=_flops)
-    if best.flops < 1e8 + FLOPS_AN_EDGE * edges:
+    if best.flops < costly:
         return best
     return min(best, eliminate(graph, _peel_and_dissect(graph, last)), key=_flops)
 
