@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from scipy.linalg import lapack
 from sparsemme.arrays import Floats
 from sparsemme.errors import NotPositiveDefiniteError
 from sparsemme.estimation.criterion import Criterion, Point
-from sparsemme.estimation.rivals import rivals
+from sparsemme.estimation.rivals import far_start, rivals
 from sparsemme.estimation.space import Space
 from sparsemme.estimation.step import Quadratic, Step
 
@@ -138,19 +139,26 @@ class Search:
     def best(self, start: Floats) -> tuple[Point, bool]:
         """Climb from the start and, where factoring is cheap, from any promising rival start."""
         point, converged = self.climb(start)
-        if self.criterion.system.cost > CHEAP or not (converged or is_degenerate(point)):
+        if self.criterion.system.cost > CHEAP:
             return point, converged
-        for rival in rivals(self.criterion, self.space, point, converged):
-            history, self.history = self.history, []
-            try:
-                other, certified = self.climb(rival)
-            except (NotPositiveDefiniteError, np.linalg.LinAlgError):
-                other, certified = point, False
-            margin = 10 * self.tolerance + point.noise
-            if certified and (not converged or other.value < point.value - margin):
-                point, converged, history = other, True, history + self.history
-            self.history = history
+        if not converged and is_degenerate(point):
+            other = self._challenge(far_start(self.criterion.problem), math.inf)
+            point, converged = other or point, other is not None
+        for rival in rivals(self.criterion, self.space, point) if converged else ():
+            ceiling = point.value - 10 * self.tolerance - point.noise
+            point = self._challenge(rival, ceiling) or point
         return point, converged
+
+    def _challenge(self, start: Floats, ceiling: float) -> Point | None:
+        """A certified maximum below the ceiling. Only then does its climb join the history."""
+        kept, self.history = self.history, []
+        with suppress(NotPositiveDefiniteError, NoResidualError, np.linalg.LinAlgError):
+            point, certified = self.climb(start)
+            if certified and point.value < ceiling:
+                self.history = kept + self.history
+                return point
+        self.history = kept
+        return None
 
 
 def is_degenerate(point: Point, margin: float = 1.0) -> bool:

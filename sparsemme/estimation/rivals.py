@@ -17,24 +17,21 @@ SCANT = 12  # rows a parameter, at which even scalar terms have them
 DRAWS = 12  # a better maximum typically draws a quarter of random starts
 
 
-def rivals(criterion: Criterion, space: Space, point: Point, converged: bool) -> Iterator[Floats]:
-    """The fewer the rows, the more starts. After a failed climb, only the far one."""
+def rivals(criterion: Criterion, space: Space, point: Point) -> Iterator[Floats]:
+    """The fewer the rows, the more starts."""
     problem, rows = criterion.problem, criterion.design.rows
-    if not converged:
-        yield _far(problem)
-        return
     for phi in _vanished(problem, point.phi):
         if criterion.value(criterion.solve(phi), profiled=True) < point.value + RIVAL:
             yield phi
     several_modes = len(problem.structures) > 1 and (rows < 2000 or space.interval.any())
     on_boundary = several_modes and space.face(point).basis.shape[1] < space.size
     if space.size > 1 and (rows < TINY or on_boundary):
-        yield _far(problem)
+        yield far_start(problem)
     if space.size > 1 and rows < TINY and (space.blocks or rows <= SCANT * space.size):
         yield from _drawn(problem, space)
 
 
-def _far(problem: Problem) -> Floats:
+def far_start(problem: Problem) -> Floats:
     """Negative correlations, with nearly all the variance in the terms."""
     terms = len(problem.structures) - 1
     return problem.start([*[1.0 / terms] * terms, 0.02] if terms else None, -0.3)
