@@ -19,7 +19,7 @@ def draw(rows, path):
         colours = ["#1f5f8b" if ratio >= 1 else "#b5543c" for ratio in ratios]
         bars = ax.barh(names, [ratio - 1 for ratio in ratios], left=1, color=colours)
         ax.bar_label(bars, labels, padding=3)
-        ax.set(xscale="log", xlim=(0.2, 1000), xlabel="times as fast as the peer (log scale)")
+        ax.set(xscale="log", xlim=(0.12, 1000), xlabel="times as fast as the peer (log scale)")
         ax.xaxis.set_major_formatter("{x:g}")
         ax.invert_yaxis()
         ax.spines[["top", "right"]].set_visible(False)
