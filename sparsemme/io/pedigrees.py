@@ -98,10 +98,8 @@ def _check_guesses(
 ) -> None:
     """A parents' column chosen by position must hold some animals. It need not if it is in its
     usual place, and no spare column holds any either: the parents may all be founders."""
-    animals, usual = (
-        table.series(columns["animal"]),
-        dict(zip(columns, table.columns, strict=False)),
-    )
+    animals = table.series(columns["animal"])
+    usual = dict(zip(columns, table.columns, strict=False))
 
     def has_animals(name: str) -> bool:
         return bool(animals.isin(table.series(name)[:: 1 + table.size // 5000].dropna()).any())
