@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from sparsemme.arrays import Floats, Ints, Sparse
+from sparsemme.arrays import Floats, Ints, Sparse, index_type
 from sparsemme.errors import InputError
 from sparsemme.linalg.machine import in_parallel, reserve, spans
 from sparsemme.model.formula import Interaction
@@ -180,7 +180,7 @@ class Coding:
         counts, column, values = map(
             np.concatenate, zip(*in_parallel(piece, cuts, rows * slots), strict=True)
         )
-        start = np.zeros(rows + 1, np.int32 if len(values) < 2**31 else np.int64)
+        start = np.zeros(rows + 1, index_type(len(values)))
         counts.cumsum(out=start[1:])
         width = sum(self.sizes[term] for term in terms)
         return scipy.sparse.csr_array((values, column, start), shape=(rows, width))

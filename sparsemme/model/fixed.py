@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse
 from scipy.linalg import lapack
 
-from sparsemme.arrays import Flags, Floats, Ints, Sparse
+from sparsemme.arrays import Flags, Floats, Ints, Sparse, index_type
 from sparsemme.linalg.least_squares import LeastSquares, last_pivots
 from sparsemme.linalg.machine import wide
 from sparsemme.model.coding import Coded, Coding
@@ -49,10 +49,9 @@ class FixedBasis:
         """Linear functions of beta as functions of x."""
         block = rows[:, self.dense].toarray() @ self.transform
         count, width = block.shape
-        kind = np.int32 if block.size < 2**31 else np.int64
         columns = np.tile(np.arange(width, dtype=np.int32), count)
-        entries = (block.ravel(), columns, width * np.arange(count + 1, dtype=kind))
-        dense = scipy.sparse.csr_array(entries, shape=block.shape)
+        start = width * np.arange(count + 1, dtype=index_type(block.size))
+        dense = scipy.sparse.csr_array((block.ravel(), columns, start), shape=block.shape)
         dense.eliminate_zeros()
         if len(self.sparse) == 0:
             return dense

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
-from sparsemme.arrays import Floats, Ints, Sparse
+from sparsemme.arrays import Floats, Ints, Sparse, index_type
 from sparsemme.linalg.graph import group_by
 from sparsemme.linalg.jit import add_scaled, at, helper, kernel, prefetch
 from sparsemme.linalg.machine import in_parallel, spans, thread_count
@@ -77,7 +77,7 @@ def pass_up(parents: Ints, shares: tuple[float, float], x: Floats) -> None:
 def inverse(parents: Ints, shares: tuple[float, float], variance: Floats) -> Sparse:
     """Henderson's rules: each animal adds v v' / d, with v 1 at itself and -share at a parent."""
     size = len(parents)
-    start = np.zeros(size + 2, np.int32 if 7 * size < 2**31 else np.int64)
+    start = np.zeros(size + 2, index_type(7 * size))
     _count_entries(parents, start[2:])
     start.cumsum(out=start)
     columns, values = np.empty(start[-1], np.int32), np.empty(start[-1])
