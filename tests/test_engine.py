@@ -230,3 +230,9 @@ def test_partly_crossed_factors_give_one_fit_in_any_order(monkeypatch):
     assert cost < plain[0] / 2
     assert loglik == pytest.approx(plain[1], abs=1e-8)
     assert_allclose(effects, plain[2], atol=1e-9)
+
+
+def test_new_rows_that_misspell_a_grouping_get_the_nearest_column_and_the_way_out():
+    fit = mme.fit("y ~ x + (1 | herd)", simulate().rename(columns={"g": "herd"}))
+    with pytest.raises(mme.SparseMMEError, match=r"did you mean 'herds'.*random=False"):
+        fit.predict({"x": [1.0], "herds": ["g1"]})

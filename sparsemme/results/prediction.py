@@ -71,18 +71,14 @@ def new_rows(
         gap = value < 0 if value.dtype.kind == "i" else np.isnan(value)
         valid &= ~(gap.any(axis=1) if gap.ndim == 2 else gap)
         coded[node] = np.where(gap, 0, value) if gap.any() else value
-    given = {column.lower() for column in table.columns}
+    nodes = {}
     for name, share in shares.items():
-        for node in nodes_of(share.spec.members):
-            if node.kind == "name" and node.value.lower() not in given:
-                raise InputError(
-                    f"the new rows have no column {node.value!r}; add it, or leave the term "
-                    f"{name!r} out with random=False or --population"
-                )
-    nodes = {
-        name: [grouping(evaluator, own).codes_in(layout.levels[name]) for own in share.spec.members]
-        for name, share in shares.items()
-    }
+        try:
+            factors = [grouping(evaluator, own) for own in share.spec.members]
+        except InputError as error:
+            hint = f"to leave the term {name!r} out, give random=False or --population"
+            raise InputError(f"{error} ({hint})") from None
+        nodes[name] = [factor.codes_in(layout.levels[name]) for factor in factors]
     groups = layout.group_columns(trait, coded, size, nodes)
     fixed = layout.codings[trait].sparse({**coded, **groups}, size)
 
